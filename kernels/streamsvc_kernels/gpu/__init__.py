@@ -1,0 +1,25 @@
+"""`ops.Ops` in Triton.
+
+Every function here can be captured in a CUDA graph: grids and scratch depend on shapes alone, and
+nothing is read back. Kernels are compiled for a model's sizes, never for a batch's, so one warm-up call
+compiles what all later calls use. They run on the current CUDA device, and whatever they write in place
+(`residual`, the KV cache, `out`, `counts`) must be contiguous.
+"""
+
+from streamsvc_kernels.gpu.activation import silu_mul
+from streamsvc_kernels.gpu.decode import decode_attention
+from streamsvc_kernels.gpu.norm import add_rms_norm
+from streamsvc_kernels.gpu.prefill import prefill_attention
+from streamsvc_kernels.gpu.rope import rope_and_store
+from streamsvc_kernels.gpu.sampling import sample
+from streamsvc_kernels.reference import linear
+
+__all__ = [
+    "add_rms_norm",
+    "decode_attention",
+    "linear",
+    "prefill_attention",
+    "rope_and_store",
+    "sample",
+    "silu_mul",
+]

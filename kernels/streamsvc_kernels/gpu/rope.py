@@ -1,0 +1,98 @@
+"""Everything between the QKV projection and attention: QK-norm, rotation and the write to the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from streamsvc_kernels.ops import PAGE_SIZE
+
+BLOCK_HEADS = 8
+
+
+@triton.jit
+def _store_halves(to: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> None:
+    tl.store(to, low, mask)
+    tl.store(to + D // 2, high, mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])
+def rope_and_store_kernel(
+    qkv: tl.tensor,
+    qk_norm: tl.tensor | None,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    slot_mapping: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    eps: tl.float32,
+    H: tl.constexpr,
+    G: tl.constexpr,
+    D: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    """A program takes a few of one token's H + 2G heads, of whichever kinds, as two `[heads, D/2]` halves."""
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token).to(tl.int64)
+    slot = tl.load(slot_mapping + token).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (heads < H + 2 * G) & (dims < D // 2)
+    is_query = inside & (heads < H)
+    is_value = inside & (heads >= H + G)
+    is_key = inside & (heads >= H) & (heads < H + G)
+
+    source = qkv + (token * (H + 2 * G) + heads) * D + dims
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + D // 2, inside, 0.0).to(tl.float32)
+    cos = tl.load(rotations + position * D + dims, dims < D // 2, 0.0)
+    sin = tl.load(rotations + position * D + D // 2 + dims, dims < D // 2, 0.0)
+
+    kv_heads = tl.where(heads < H + G, heads - H, heads - H - G)
+    cached = ((slot // PAGE_SIZE * G + kv_heads) * PAGE_SIZE + slot % PAGE_SIZE) * D + dims
+    _store_halves(values + cached, low, high, is_value, D)
+
+    if qk_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / D + eps)
+        gains = qk_norm + tl.where(heads < H, 0, D) + dims
+        low *= scale * tl.load(gains, inside, 0.0).to(tl.float32)
+        high *= scale * tl.load(gains + D // 2, inside, 0.0).to(tl.float32)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    _store_halves(q + (token * H + heads) * D + dims, low, high, is_query, D)
+    _store_halves(keys + cached, low, high, is_key, D)
+
+
+def rope_and_store(
+    qkv: Tensor,
+    qk_norm: Tensor | None,
+    eps: float,
+    rotations: Tensor,
+    positions: Tensor,
+    slot_mapping: Tensor,
+    keys: Tensor,
+    values: Tensor,
+) -> Tensor:
+    _, groups, _, size = keys.shape
+    tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
+    q = qkv.new_empty(tokens, all_heads - 2 * groups, size)
+    rope_and_store_kernel[tokens, triton.cdiv(all_heads, BLOCK_HEADS)](
+        qkv.contiguous(),
+        qk_norm,
+        rotations,
+        positions,
+        slot_mapping,
+        q,
+        keys,
+        values,
+        eps,
+        H=q.shape[1],
+        G=groups,
+        D=size,
+        PAGE_SIZE=PAGE_SIZE,
+        BLOCK_HEADS=BLOCK_HEADS,
+        BLOCK_HALF=triton.next_power_of_2(size // 2),
+        num_warps=2,
+    )
+    return q
