@@ -10,6 +10,7 @@ import os
 
 import pytest
 import torch
+import triton
 
 from streamsvc_kernels import gpu, ops, reference
 from streamsvc_kernels.gpu import decode
@@ -39,6 +40,20 @@ def seeded_with_poisoned_scratch(monkeypatch):
     new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def loops_in_the_old_interpreter(monkeypatch):
+    """Triton 3.6 takes a loop's bound as `int(array)`, which numpy 2.4 refuses."""
+    if INTERPRETED and triton.__version__.startswith("3.6."):
+        from triton.runtime import interpreter
+
+        def patch_tensor(tensor, scope):
+            original(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+        original = interpreter._patch_lang_tensor
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
 
 
 def randn(*shape, dtype=torch.float32):

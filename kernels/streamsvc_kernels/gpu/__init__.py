@@ -1,9 +1,9 @@
 """`ops.Ops` in Triton.
 
 Every function here can be captured in a CUDA graph: grids and scratch depend on shapes alone, and
-nothing is read back. Kernels are compiled for a model's sizes, never for a batch's, so one warm-up call
-compiles what all later calls use. They run on the current CUDA device, and whatever they write in place
-(`residual`, the KV cache, `out`, `counts`) must be contiguous.
+nothing is read back. Kernels are compiled for a model's sizes, never for a batch's, so a warm-up on a small
+batch compiles all that later calls use. They run on the current CUDA device. Tensors must be contiguous,
+except for activations that are only read. A block table may be a slice of a wider one.
 """
 
 from streamsvc_kernels.gpu.activation import silu_mul

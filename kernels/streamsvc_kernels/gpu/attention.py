@@ -9,6 +9,9 @@ from streamsvc_kernels import ops
 PAGE_SIZE = tl.constexpr(ops.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 MIN_DOT = 16  # the shortest side that `tl.dot` takes
+# The page lookup takes half of a pipeline's stages. With the usual three, keys and values get one buffer,
+# and the next block is not fetched during the work on this one.
+STAGES = 5
 
 
 def padded(size: int) -> int:
@@ -17,10 +20,8 @@ def padded(size: int) -> int:
 
 
 def keys_per_block(q: Tensor) -> int:
-    """At most 16 KiB of keys, so that a few blocks of keys and values in flight fit shared memory."""
-    if q.element_size() == 4:
-        return MIN_DOT  # IEEE products bypass the tensor cores and hold their operands in registers
-    return max(min(8192 // padded(q.shape[-1]), 64), MIN_DOT)
+    """Few for wide heads, to fit shared memory, and for float32, whose IEEE products run in registers."""
+    return 64 if q.element_size() == 2 and q.shape[-1] <= 128 else MIN_DOT
 
 
 @triton.jit
@@ -59,11 +60,15 @@ def attend(
         k = tl.load(keys + cached, inside, 0.0).to(q.dtype)
         v = tl.load(values + cached, inside, 0.0).to(q.dtype)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        # Only blocks at an edge are masked. The mask is the product's starting value: a branch between
+        # the two products would hide their chain from the compiler, which then passes the weights
+        # through shared memory.
+        mask = tl.zeros([q.shape[0], BLOCK_KEYS], tl.float32)
         if (first < seen_by_all_from) | (first + BLOCK_KEYS > seen_by_all_to):
             distance = positions[:, None] - tokens[None, :]
             visible = (distance >= 0) & (distance < window) & (tokens < end)[None, :]
-            scores = tl.where(visible, scores, -float("inf"))
+            mask = tl.where(visible, 0.0, -float("inf"))
+        scores = tl.dot(q, tl.trans(k), mask, input_precision="ieee")
 
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from streamsvc_kernels.gpu.attention import MIN_DOT, attend, keys_per_block, padded
+from streamsvc_kernels.gpu.attention import MIN_DOT, STAGES, attend, keys_per_block, padded
 
 
 @triton.jit(
@@ -93,4 +93,5 @@ def prefill_attention(
         BLOCK_KEYS=keys_per_block(q),
         BLOCK_D=padded(size),
         num_warps=8 if rows == 128 else 4,
+        num_stages=STAGES,
     )
