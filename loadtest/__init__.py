@@ -1,0 +1,1 @@
+"""Benchmarks. They run from a clone, and are not installed."""

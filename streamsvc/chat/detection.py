@@ -1,0 +1,132 @@
+"""What is learnt about a model at load, from its vocabulary and template and never from its name."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from streamsvc.chat import samples
+from streamsvc.chat.encoder import thinking_switches
+from streamsvc.chat.format import Format
+from streamsvc.chat.formats import FORMATS
+from streamsvc.chat.history import as_object, with_reasoning
+from streamsvc.chat.lexicon import Lexicon
+from streamsvc.chat.parser import Parser, Prompt
+from streamsvc.chat.repairs import Repairs
+from streamsvc.chat.samples import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
+from streamsvc.chat.tape import Role
+from streamsvc.chat.template import Template
+from streamsvc.chat.vocabulary import Vocabulary
+from streamsvc.protocol.errors import LoadError, RequestError
+from streamsvc.protocol.request import Json, Request
+
+# transformers' ids for a template, messages, tools, variables, and whether to open a turn.
+Reference = Callable[[str, list[Json], list[Json], Json, bool], list[int]]
+
+
+def _trials() -> Iterator[tuple[list[Json], list[Json], Json, bool]]:
+    thought = with_reasoning(ANSWER, samples.REASONING)
+    for variables in ({}, thinking_switches(True), thinking_switches(False)):
+        yield [QUESTION], [], variables, True
+        yield [SYSTEM, QUESTION, thought, FOLLOW_UP], [], variables, True
+        yield [QUESTION, thought], [], variables, False
+        yield [SYSTEM, QUESTION], [samples.tool()], variables, True
+        for call in (with_reasoning(CALL, samples.REASONING), samples.calling('{"place": "Siskin"}')):
+            yield [QUESTION, call, RESULT], [samples.tool()], variables, True
+            yield [QUESTION, call, RESULT, ANSWER, FOLLOW_UP], [samples.tool()], variables, True
+
+
+def check_against_reference(template: Template, vocabulary: Vocabulary, reference: Reference) -> None:
+    """Refuse a template whose marked form writes other ids: marking missed a token that it builds."""
+    failures = []
+    trials = list(_trials())
+    for messages, tools, variables, open_turn in trials:
+        for _attempt in range(2):  # the template may print the time, which may have moved on
+            try:
+                expected = reference(template.source, messages, tools, variables, open_turn)
+            except Exception as error:
+                failures.append(error)
+                break
+            try:
+                ids = template.stand_ins.encode(
+                    template.render(messages, tools, variables, open_turn=open_turn)
+                )
+            except RequestError as error:
+                raise LoadError(f"the chat template can't be protected: {error}") from None
+            if ids == expected:
+                break
+        else:
+            at = _shared(ids, expected)
+            lost = [id for id in Counter(expected) - Counter(ids) if id in vocabulary.control_ids]
+            token = vocabulary.spell(lost[:1] or expected[max(at - 1, 0) : at + 2])
+            raise LoadError(
+                f"the chat template can't be protected: it builds {token!r} in a way that can't be told"
+                " from request text; give a --chat-template that writes it whole"
+            )
+    if len(failures) == len(trials):
+        raise LoadError(f"the chat template renders no conversation: {failures[0]}")
+
+
+def named_format(name: str, vocabulary: Vocabulary) -> Format:
+    if name not in FORMATS:
+        raise LoadError(f"there is no format {name!r}; the formats are {', '.join(FORMATS)}")
+    if missing := _missing_markers(FORMATS[name], vocabulary):
+        raise LoadError(f"the format {name} needs tokens that this model lacks: {' '.join(missing)}")
+    return FORMATS[name]
+
+
+def detect_format(template: Template, repairs: Repairs, vocabulary: Vocabulary) -> tuple[Format, bool]:
+    """The format, and whether it is known to read this model's calls.
+
+    It is if a call that the template writes comes back from the parser. A template that writes no calls
+    can only teach a syntax, and is taken at its word.
+    """
+    candidates = [format for format in FORMATS.values() if not _missing_markers(format, vocabulary)]
+    callers = [format for format in candidates if format.call]
+    if repairs.shows_calls:
+        tools = [samples.tool()]
+        prompt = _ids(template, [QUESTION], tools)
+        whole = _ids(template, repairs.messages([QUESTION, CALL, RESULT]), tools)
+        shared = _shared(prompt, whole)
+        for format in callers:
+            parser = Parser(Lexicon(vocabulary, format), Prompt(whole[:shared], Request([QUESTION], tools)))
+            calls = parser.reply(parser.feed(whole[shared:]) + parser.finish("stop")).tool_calls
+            if [(call.name, as_object(call.arguments)) for call in calls[:1]] == [
+                (samples.TOOL_NAME, samples.ARGUMENTS)
+            ]:
+                return format, True
+    else:
+        written = [
+            f for f in callers if all(m.spelling in template.source for m in f.markers if m.role is Role.CALL)
+        ]
+        written.sort(key=lambda format: not (format.bare_call and format.bare_call in template.source))
+        if written:
+            return written[0], True
+    return next(
+        format for format in candidates if not format.call or format.header or format.reasoning_label
+    ), False
+
+
+def end_of_turn(template: Template, lexicon: Lexicon) -> set[int]:
+    """The token that the template ends an answer with. Generation configs have been known to lack it."""
+    stand_ins = template.stand_ins
+    try:
+        text = template.render([QUESTION, ANSWER, FOLLOW_UP], [], {})
+    except RequestError:
+        return set()
+    following = stand_ins.encode(text.partition(ANSWER["content"])[2].lstrip())[:1]
+    return {id for id in following if id in lexicon.markers and lexicon.markers[id].role is Role.FOREIGN}
+
+
+def _missing_markers(format: Format, vocabulary: Vocabulary) -> list[str]:
+    return [marker.spelling for marker in format.markers if marker.spelling not in vocabulary.control]
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    """The length of their common prefix."""
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _ids(template: Template, messages: list[Json], tools: list[Json]) -> list[int]:
+    try:
+        return template.stand_ins.encode(template.render(messages, tools, {}))
+    except RequestError:
+        return []

@@ -1,0 +1,126 @@
+"""Request in, prompt ids out: normalise, repair, render, encode."""
+
+import re
+
+from streamsvc.chat.history import normalise, reasoning_of, with_reasoning
+from streamsvc.chat.lexicon import Lexicon
+from streamsvc.chat.parser import Prompt
+from streamsvc.chat.repairs import Repairs
+from streamsvc.chat.tape import Role
+from streamsvc.chat.template import Template
+from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.request import Json, Request
+
+
+def thinking_switches(on: bool) -> Json:
+    return {"enable_thinking": on, "thinking": on}
+
+
+class Encoder:
+    def __init__(
+        self,
+        template: Template,
+        repairs: Repairs,
+        lexicon: Lexicon,
+        *,
+        reads_calls: bool,
+        reasoning_in_content: bool,
+    ) -> None:
+        self._template, self._repairs, self._lexicon = template, repairs, lexicon
+        self._stand_ins, self._reads_calls = template.stand_ins, reads_calls
+        markers = [lexicon.format.marker(role) for role in (Role.THINK, Role.THINK_END)]
+        self._think = [
+            marker.spelling for marker in markers if marker and marker.spelling in self._stand_ins.of
+        ]
+        self._reasoning_block = None
+        if reasoning_in_content and len(self._think) == 2:
+            opener, closer = map(re.escape, self._think)
+            label = re.escape(lexicon.format.reasoning_label)
+            self._reasoning_block = re.compile(rf"\s*{opener}(?:{label})?(.*?){closer}\n*", re.DOTALL)
+
+    def encode(self, request: Request) -> Prompt:
+        if request.tools:
+            self._check_tools_work()
+        effort = request.reasoning_effort
+        variables = thinking_switches(effort != "none") | {"reasoning_effort": effort} if effort else {}
+        variables |= request.chat_template_kwargs
+        messages = normalise(request.messages, self._reasoning_block)
+        tools = self._repairs.tools(request.tools)
+
+        if request.continue_final_message:
+            text = self._continued(request, messages, tools, variables)
+        else:
+            open_turn = request.add_generation_prompt is not False
+            text = self._template.render(
+                self._repairs.messages(messages), tools, variables, open_turn=open_turn
+            )
+        ids = self._encode(text)
+
+        if not ids:
+            raise RequestError("the chat template rendered an empty prompt", code="template_error")
+        if effort == "none" and (self._lexicon.format.header or self._lexicon.ends_in_reasoning(ids)):
+            problem = "this model's thinking can't be turned off; `reasoning_effort` can't be \"none\""
+            raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
+        last = messages[-1]
+        prefilled = request.continue_final_message and bool((last["content"] or reasoning_of(last)).strip())
+        return Prompt(ids, request, prefilled)
+
+    def _encode(self, text: str) -> list[int]:
+        stand_ins = self._stand_ins
+        for token, other in self._lexicon.format.in_prompts.items():
+            text = (
+                text.replace(stand_ins.mark(token), stand_ins.mark(other)) if token in stand_ins.of else text
+            )
+        return stand_ins.encode(text.replace(stand_ins.tag, ""))
+
+    def _check_tools_work(self) -> None:
+        if not self._repairs.shows_tools:
+            problem = (
+                "the chat template ignores `tools`; serve the model with a --chat-template that shows them"
+            )
+        elif not self._reads_calls:
+            problem = (
+                "this model's syntax for tool calls is not known, so they would come back as prose;"
+                " name one with --format, and teach it with --chat-template if the template doesn't"
+            )
+        else:
+            return
+        raise RequestError(problem, code="tools_not_supported", param="tools")
+
+    def _continued(self, request: Request, messages: list[Json], tools: list[Json], variables: Json) -> str:
+        """The prompt up to the end of the last message's content, or of its reasoning if it has none."""
+        *history, last = messages
+        if request.add_generation_prompt:
+            raise _cannot_continue("`add_generation_prompt` is true")
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise _cannot_continue("the last message is not an assistant's text")
+        content, reasoning, end = last["content"], reasoning_of(last), self._stand_ins.end
+
+        def render(*last: Json, switches: Json = variables) -> str:
+            return self._template.render(
+                self._repairs.messages([*history, *last]), tools, switches, open_turn=not last
+            )
+
+        if reasoning and end not in (text := render(with_reasoning(last, f"{reasoning}{end} "))):
+            opened = render(switches=thinking_switches(True) | variables)
+            return self._with_reasoning(opened, reasoning, content)
+        if content or not reasoning:
+            text = render(last | {"content": f"{content}{end} "})
+        before, found, after = text.partition(end)
+        if not found:
+            raise _cannot_continue("the chat template doesn't show the last message")
+        return before if after.startswith(" ") else before.rstrip()  # trim as the template would have
+
+    def _with_reasoning(self, opened: str, reasoning: str, content: str) -> str:
+        """For templates that drop a finished message's reasoning: write it into an open turn."""
+        if len(self._think) < 2:
+            raise _cannot_continue("this model has no place for reasoning")
+        opener, closer = map(self._stand_ins.mark, self._think)
+        first, before_closer, after_closer = self._lexicon.format.reasoning_padding
+        if not self._lexicon.ends_in_reasoning(self._encode(opened)):
+            opened += opener + first
+        return opened + reasoning + (before_closer + closer + after_closer + content if content else "")
+
+
+def _cannot_continue(reason: str) -> RequestError:
+    return RequestError(f"`continue_final_message` is true, but {reason}", param="continue_final_message")

@@ -1,0 +1,48 @@
+"""What describes an output format to the state machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from streamsvc.chat.call import Call
+from streamsvc.chat.tape import Marker, Reads, Role, Tape
+
+# Reads one call, from after its opener to before its closer. If `Call.begin` is refused, it just returns.
+Syntax = Callable[[Tape, Call], Reads[None]]
+
+THINK = Marker("<think>", Role.THINK)
+THINK_END = Marker("</think>", Role.THINK_END)
+TOOL_CALL = Marker("<tool_call>", Role.CALL)
+TOOL_CALL_END = Marker("</tool_call>", Role.CALL_END)
+
+
+class Header(NamedTuple):
+    reasoning: bool
+    recipient: str | None
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    markers: tuple[Marker, ...] = ()  # the vocabulary must have these
+    optional: tuple[Marker, ...] = ()  # and may have these
+    stops: tuple[str, ...] = ()  # tokens that end a turn, in case the generation config lacks them
+
+    # How a template writes reasoning around its markers. A word in the first is a label, not reasoning.
+    reasoning_padding: tuple[str, str, str] = ("", "", "")  # after the opener, before the closer, after it
+
+    call: Syntax | None = None
+    # The text that gives away a call whose opener is missing; "" if one can only start the answer.
+    bare_call: str | None = None
+    unmarked_calls: bool = False  # such a call needs no real closer either
+
+    # For a model that writes a series of messages. `call` then reads the body of one with a recipient.
+    header: Callable[[Tape], Reads[Header]] | None = None
+    in_prompts: dict[str, str] = field(default_factory=dict)  # tokens that a prompt must have another for
+
+    def marker(self, role: Role) -> Marker | None:
+        return next((marker for marker in self.markers + self.optional if marker.role is role), None)
+
+    @property
+    def reasoning_label(self) -> str:
+        return self.reasoning_padding[0].strip()

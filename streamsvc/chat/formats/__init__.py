@@ -1,0 +1,20 @@
+"""The output formats. Detection tries them in this order, so the more particular come first."""
+
+from streamsvc.chat.format import THINK, THINK_END, Format
+from streamsvc.chat.formats import deepseek, gemma4, glm, harmony, llama3, qwen3, qwen3_xml
+
+FORMATS = {
+    format.name: format
+    for format in (
+        harmony.FORMAT,
+        gemma4.FORMAT,
+        glm.FORMAT,
+        deepseek.FORMAT,
+        qwen3.FORMAT,
+        qwen3.HERMES,
+        qwen3_xml.FORMAT,
+        llama3.FORMAT,
+        Format("think", (THINK, THINK_END), reasoning_padding=qwen3.PADDING),
+        Format("plain"),
+    )
+}

@@ -1,0 +1,45 @@
+"""DeepSeek V3.1: `⟦calls begin⟧ (⟦call begin⟧NAME⟦sep⟧{…}⟦call end⟧)… ⟦calls end⟧`.
+
+V3 and R1 write `function⟦sep⟧NAME` and fence the JSON.
+"""
+
+import re
+
+from streamsvc.chat.call import Call
+from streamsvc.chat.format import THINK, THINK_END, Format
+from streamsvc.chat.formats import json_text
+from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
+
+_CALLS, _CALLS_END = (
+    Marker("<｜tool▁calls▁begin｜>", Role.CALL),
+    Marker("<｜tool▁calls▁end｜>", Role.CALLS_END),
+)
+_CALL, _CALL_END = Marker("<｜tool▁call▁begin｜>", Role.CALL), Marker("<｜tool▁call▁end｜>", Role.CALL_END)
+_SEPARATOR = Marker("<｜tool▁sep｜>", Role.PART)
+_WORD = re.compile(r"\S*")
+
+
+def _call(tape: Tape, call: Call) -> Reads[None]:
+    yield from tape.accept(_CALL)
+    yield from tape.take(SPACE)
+    name, _ = yield from tape.word(_WORD)
+    if not (yield from tape.accept(_SEPARATOR)):
+        return
+    if fenced := name == "function" and (yield from tape.upcoming()) != "{":
+        name, _ = yield from tape.word(_WORD)
+        if not (yield from tape.accept("```json")):
+            return
+    if call.begin(name):
+        yield from json_text.body(tape, call)
+        if fenced:
+            yield from tape.accept("```")
+
+
+FORMAT = Format(
+    "deepseek",
+    (_CALLS, _CALLS_END, _CALL, _CALL_END, _SEPARATOR),
+    optional=(THINK, THINK_END),
+    stops=("<｜end▁of▁sentence｜>",),
+    call=_call,
+    bare_call="",
+)

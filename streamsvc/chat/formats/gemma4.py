@@ -1,0 +1,125 @@
+"""Gemma 4: `⟦<|tool_call>⟧call:NAME{key:⟦<|"|>⟧text⟦<|"|>⟧,other:[1,{a:true}]}⟦<tool_call|>⟧`.
+
+That is JSON with bare keys and a token for its quote, so it is transcribed as it comes.
+"""
+
+import re
+
+from streamsvc.chat.call import Call
+from streamsvc.chat.format import Format
+from streamsvc.chat.formats import json_text
+from streamsvc.chat.formats.json_text import escape
+from streamsvc.chat.formats.untyped import as_json, text_until
+from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
+
+_QUOTE = Marker('<|"|>', Role.PART)
+_NAME, _KEY = re.compile(r"[^{\n]*"), re.compile(r"[^:{}\]]*")
+_GAP, _BARE_VALUE, _ANY = re.compile(r"[\s,]*"), re.compile(r"[^,}\]]*"), re.compile(r".*", re.DOTALL)
+_CLOSERS = {"{": "}", "[": "]"}
+
+
+def _call(tape: Tape, call: Call) -> Reads[None]:
+    if not (yield from tape.accept("call:")):
+        return
+    name, following = yield from tape.word(_NAME)
+    closed = isinstance(following, Marker) and following.role is Role.CALL_END
+    if (following == "{" or closed) and call.begin(name.strip()):
+        if closed:
+            call.write_last("{}")
+        else:
+            yield from _arguments(tape, call)
+
+
+def _arguments(tape: Tape, call: Call) -> Reads[None]:
+    """Each round consumes a bracket or a member, or returns. A stack, since nesting has no bound."""
+    tape.skip()
+    call.write("{")
+    open_brackets, separator = ["}"], ""
+    while True:
+        item = yield from tape.take(_GAP)
+        if item in ("}", "]"):
+            tape.skip()
+            if len(open_brackets) == 1:
+                return call.write_last("}")
+            call.write(open_brackets.pop())
+            separator = ", "
+            continue
+        if isinstance(item, Marker) and item != _QUOTE:
+            return None
+        call.write(separator)
+        if open_brackets[-1] == "}" and not (yield from _key(tape, call)):
+            return None
+        item = yield from tape.take(SPACE)
+        if isinstance(item, str) and item in _CLOSERS:
+            tape.skip()
+            call.write(item)
+            open_brackets.append(_CLOSERS[item])
+            separator = ""
+        elif (yield from _string(tape, call) if item in (_QUOTE, '"') else _bare_value(tape, call)):
+            separator = ", "
+        else:
+            return None
+
+
+def _key(tape: Tape, call: Call) -> Reads[bool]:
+    if (yield from tape.peek()) in (_QUOTE, '"'):
+        if not (yield from _string(tape, call)):
+            return False
+    else:
+        key, _ = yield from tape.word(_KEY)
+        if tape.cut:
+            return False
+        call.write(f'"{escape(key.strip())}"')
+    if has_value := (yield from tape.accept(":")):
+        call.write(": ")
+    return has_value
+
+
+def _string(tape: Tape, call: Call) -> Reads[bool]:
+    if not (yield from tape.accept(_QUOTE)):
+        return (yield from json_text.string(tape, call, call.write))
+    call.write('"')
+    if closed := (
+        yield from text_until(
+            tape, call, None, lambda tape: tape.accept(_QUOTE), lambda text: call.write(escape(text))
+        )
+    ):
+        call.write('"')
+    return closed
+
+
+def _bare_value(tape: Tape, call: Call) -> Reads[bool]:
+    """A number, boolean or null; or else a string that lacks its opening quote, or both."""
+    start = tape.tell()
+    text, following = yield from tape.word(_BARE_VALUE)
+    literal = as_json(text) if following != _QUOTE else None
+    if literal is None:
+        end = tape.tell()
+        tape.seek(start)
+        longer, following = yield from tape.word(_ANY)
+        # A quote after one of these opens the next string. Any other closes this one.
+        if following == _QUOTE and (longer == text or not longer.rstrip().endswith((":", ",", "[", "{"))):
+            tape.skip()
+            text = longer
+        else:
+            tape.seek(end)
+            text = text.strip()
+    if not tape.cut:
+        call.write(literal[0] if literal else f'"{escape(text)}"')
+    return not tape.cut
+
+
+FORMAT = Format(
+    "gemma4",
+    (
+        Marker("<|channel>", Role.THINK),
+        Marker("<channel|>", Role.THINK_END),
+        Marker("<|tool_call>", Role.CALL),
+        Marker("<tool_call|>", Role.CALL_END),
+        _QUOTE,
+    ),
+    stops=("<eos>", "<turn|>", "<|tool_response>"),
+    reasoning_padding=("thought\n", "\n", ""),
+    call=_call,
+    bare_call="call:",
+)

@@ -1,0 +1,43 @@
+"""GLM-4.7 and 5.
+
+⟦<tool_call>⟧NAME⟦<arg_key>⟧KEY⟦</arg_key>⟧⟦<arg_value>⟧VALUE⟦</arg_value>⟧…⟦</tool_call>⟧
+"""
+
+import re
+
+from streamsvc.chat.call import Call
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format
+from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
+
+_KEY, _KEY_END = Marker("<arg_key>", Role.PART), Marker("</arg_key>", Role.PART)
+_VALUE, _VALUE_END = Marker("<arg_value>", Role.PART), Marker("</arg_value>", Role.PART)
+_WORD, _ANY = re.compile(r"\S*"), re.compile(r".*", re.DOTALL)
+
+
+def _call(tape: Tape, call: Call) -> Reads[None]:
+    yield from tape.take(SPACE)
+    name, _ = yield from tape.word(_WORD)
+    if (yield from tape.upcoming()) not in (_KEY, TOOL_CALL_END) or not call.begin(name):
+        return
+    arguments = Arguments(call)
+    while (yield from tape.accept(_KEY)):
+        key, _ = yield from tape.word(_ANY)
+        if tape.cut:
+            return
+        arguments.key(key)
+        yield from tape.accept(_KEY_END)
+        yield from tape.accept(_VALUE)
+        if not (yield from arguments.value(tape, None, lambda tape: tape.accept(_VALUE_END))):
+            return
+    arguments.end()
+
+
+FORMAT = Format(
+    "glm",
+    (TOOL_CALL, TOOL_CALL_END, _KEY, _KEY_END, _VALUE, _VALUE_END),
+    optional=(THINK, THINK_END),
+    stops=("<|endoftext|>", "<|user|>", "<|observation|>"),
+    call=_call,
+    bare_call="",
+)

@@ -1,0 +1,56 @@
+"""GPT-OSS: a turn is a series of messages, each `⟦<|start|>⟧HEADER⟦<|message|>⟧BODY⟦<|end|>⟧`.
+
+A header holds a role, a channel, and for a call a recipient and a content type. Models vary their order
+and spacing, so it is read as a bag of words.
+"""
+
+import re
+
+from streamsvc.chat.format import Format, Header
+from streamsvc.chat.formats import json_text
+from streamsvc.chat.tape import CUT, SPACE, Marker, Reads, Role, Tape
+
+_START, _END = Marker("<|start|>", Role.HEADER), Marker("<|end|>", Role.HEADER)
+_CHANNEL = Marker("<|channel|>", Role.HEADER)
+_CONSTRAIN, _MESSAGE = Marker("<|constrain|>", Role.PART), Marker("<|message|>", Role.PART)
+
+_WORD = re.compile(r"[^\s{]*")
+_KNOWN = re.compile(
+    r"(?P<channel>analysis|commentary|final)?[?:,.]?(json|code)?(to=(functions\.)?(?P<to>.+))?"
+)
+
+
+def _header(tape: Tape) -> Reads[Header]:
+    channel = recipient = None
+    yield from tape.accept("assistant")
+    while True:
+        start = tape.tell()
+        item = yield from tape.take(SPACE)
+        if item in (_CHANNEL, _CONSTRAIN, _MESSAGE):
+            tape.skip()
+            if item == _MESSAGE:
+                break
+            continue
+        if isinstance(item, Marker):
+            break
+        word, following = yield from tape.word(_WORD)
+        if following is CUT:
+            return Header(reasoning=False, recipient=None)
+        if word and (known := _KNOWN.fullmatch(word)):
+            channel, recipient = known["channel"] or channel, known["to"] or recipient
+        elif (yield from tape.upcoming()) not in (_CHANNEL, _CONSTRAIN, _MESSAGE):
+            tape.seek(start)  # the body has begun without its marker
+            break
+    if tape.cut or recipient == "assistant":
+        recipient = None
+    return Header(channel == "analysis", recipient)
+
+
+FORMAT = Format(
+    "harmony",
+    (_START, _END, _CHANNEL, _CONSTRAIN, _MESSAGE),
+    stops=("<|return|>", "<|call|>", "<|endoftext|>"),
+    call=json_text.body,
+    header=_header,
+    in_prompts={"<|return|>": "<|end|>"},  # the model writes the first, and was trained to read the second
+)

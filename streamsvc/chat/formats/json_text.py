@@ -1,0 +1,123 @@
+"""Readers for the formats whose arguments are JSON already. They find where it ends, and alter nothing."""
+
+import json
+import re
+
+from streamsvc.chat.call import Call
+from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape
+from streamsvc.protocol.text import well_formed
+
+_IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*', re.DOTALL)
+_IN_CONTAINER = re.compile(r'[^"{}\[\]]*')
+_SCALAR = re.compile(r"[\w.+-]*")
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_BOOKKEEPING_KEYS = ("type", "id")
+
+
+def escape(text: str) -> str:
+    return json.encoder.encode_basestring(text)[1:-1]
+
+
+def string(tape: Tape, call: Call, sink: Sink) -> Reads[bool]:
+    """Copy the string that the tape is at, quotes and all. False if the call ends inside it."""
+    tape.skip()
+    sink('"')
+    while True:
+        item = yield from tape.take(_IN_STRING, sink)
+        if isinstance(item, Marker):
+            if not call.absorbs(item):
+                return False
+            tape.skip()
+            sink(escape(item.spelling))
+            continue
+        tape.skip()
+        sink(item)
+        if item == '"':
+            return True
+        if isinstance(escaped := (yield from tape.peek()), str):  # a backslash ended its piece
+            tape.skip()
+            sink(escaped)
+
+
+def container(tape: Tape, call: Call, sink: Sink) -> Reads[str]:
+    """Copy the object or array that the tape is at, but return its last bracket ("" if it never closes)."""
+    depth = 0
+    while isinstance(item := (yield from tape.take(_IN_CONTAINER, sink)), str):
+        if item == '"':
+            if not (yield from string(tape, call, sink)):
+                break
+            continue
+        tape.skip()
+        depth += 1 if item in "{[" else -1
+        if not depth:
+            return item
+        sink(item)
+    return ""
+
+
+def body(tape: Tape, call: Call) -> Reads[None]:
+    """Arguments that stand alone, after a header that has named the call."""
+    item = yield from tape.take(SPACE)
+    if item == "{":
+        call.write_last((yield from container(tape, call, call.write)))
+    elif isinstance(item, Marker):
+        call.write_last("{}")
+    else:  # not JSON: the client gets it, and no `tool_end`
+        yield from tape.take(None, call.write)
+
+
+def envelope(tape: Tape, call: Call) -> Reads[None]:
+    """`{"name": …, "arguments": {…}}`, in either order."""
+    if not (yield from tape.accept("{")):
+        return
+    others: list[str] = []
+    has_arguments = False
+    while (yield from tape.take(SPACE)) == '"':
+        key = _decode((yield from _value(tape, call)))
+        if key is None or not (yield from tape.accept(":")):
+            break
+        if key == "name" and call.name is None:
+            name = _decode((yield from _value(tape, call)))
+            if name is None or not call.begin(name):
+                return
+        elif key in _ARGUMENT_KEYS and not has_arguments:
+            has_arguments = True
+            yield from _arguments(tape, call)
+        elif key in _BOOKKEEPING_KEYS or call.name is not None:
+            value = yield from _value(tape, call)
+            others += [] if key in _BOOKKEEPING_KEYS else [f'"{escape(key)}": {value}']
+        else:  # some other JSON, which must not be held back
+            return
+        yield from tape.accept(",")
+    closed = yield from tape.accept("}")
+    if not has_arguments and (closed or isinstance((yield from tape.upcoming()), Marker)):
+        call.write_last("{" + ", ".join(others) + "}")  # a model may put its arguments beside the name
+
+
+def _arguments(tape: Tape, call: Call) -> Reads[None]:
+    if (yield from tape.take(SPACE)) == "{":
+        call.write_last((yield from container(tape, call, call.write)))
+        return
+    value = yield from _value(tape, call)
+    unquoted = _decode(value)  # some models encode their arguments twice
+    call.write_last("{}" if value in ("null", '""') else unquoted or value)
+
+
+def _value(tape: Tape, call: Call) -> Reads[str]:
+    parts: list[str] = []
+    match (yield from tape.take(SPACE)):
+        case '"':
+            yield from string(tape, call, parts.append)
+        case "{" | "[":
+            parts.append((yield from container(tape, call, parts.append)))
+        case _:
+            yield from tape.take(_SCALAR, parts.append)
+    return "".join(parts)
+
+
+def _decode(literal: str) -> str | None:
+    try:
+        return well_formed(json.loads(literal)) if literal.startswith('"') else None
+    except ValueError:
+        return None

@@ -1,0 +1,72 @@
+"""Llama 3: an answer that opens with `{"name": …, "parameters": {…}}`.
+
+Its built-in tools are called as `⟦<|python_tag|>⟧NAME.call(KEY="VALUE")`.
+"""
+
+import re
+
+from streamsvc.chat.call import Call
+from streamsvc.chat.format import Format
+from streamsvc.chat.formats import json_text
+from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
+
+_PYTHON_TAG = Marker("<|python_tag|>", Role.CALL)
+_NAME, _IN_VALUE = re.compile(r"[\w.]*"), re.compile(r'[^"]*')
+
+
+def _call(tape: Tape, call: Call) -> Reads[None]:
+    tagged = tape.previous() == _PYTHON_TAG
+    if (yield from tape.take(SPACE)) == "{":
+        yield from json_text.envelope(tape, call)
+        yield from tape.accept(";")  # between calls
+    elif tagged:
+        yield from _built_in(tape, call)
+
+
+def _built_in(tape: Tape, call: Call) -> Reads[None]:
+    name, following = yield from tape.word(_NAME)
+    if following != "(" or not name.endswith(".call") or not call.begin(name.removesuffix(".call")):
+        return
+    tape.skip()
+    arguments = Arguments(call)
+    while key := (yield from _key(tape)):
+        arguments.key(key)
+        if not (yield from arguments.value(tape, _IN_VALUE, _value_closer)):
+            return
+    if (yield from tape.accept(")")):
+        arguments.end()
+
+
+def _key(tape: Tape) -> Reads[str | None]:
+    start = tape.tell()
+    yield from tape.accept(",")
+    yield from tape.take(SPACE)
+    key, _ = yield from tape.word(_NAME)
+    if key and (yield from tape.accept('="')):
+        return key
+    tape.seek(start)
+    return None
+
+
+def _value_closer(tape: Tape) -> Reads[bool]:
+    """Quotes in a value are not escaped, so one counts only before the next key or the call's end."""
+    if not (yield from tape.accept('"')):
+        return False
+    end = tape.tell()
+    if (yield from tape.accept(")")):
+        counts = (yield from tape.upcoming()) is STOP
+    else:
+        counts = (yield from tape.peek()) == "," and (yield from _key(tape)) is not None
+    tape.seek(end)
+    return counts
+
+
+FORMAT = Format(
+    "llama3",
+    (_PYTHON_TAG,),
+    stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
+    call=_call,
+    bare_call="",
+    unmarked_calls=True,
+)

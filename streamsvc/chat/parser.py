@@ -1,0 +1,129 @@
+"""Ids in, frames out. Work per token is constant, and the result doesn't depend on how ids are chunked."""
+
+import codecs
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from streamsvc.chat.lexicon import Lexicon
+from streamsvc.chat.tape import CUT, STOP, Marker, Tape
+from streamsvc.chat.turn import Turn
+from streamsvc.chat.writer import StopString, Writer
+from streamsvc.protocol.frames import Done, FinishReason, Frame, Start, Usage
+from streamsvc.protocol.reply import Reply, fold
+from streamsvc.protocol.request import Request
+
+_Utf8 = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    request: Request
+    prefilled: bool = False  # it ends in the client's text, which the model continues
+
+
+class Parser:
+    """Reads one generation. Feed it ids until it is `finished` or they end, then call `finish`."""
+
+    def __init__(self, lexicon: Lexicon, prompt: Prompt, id: str = "", model: str = "") -> None:
+        self._lexicon, self._prompt = lexicon, prompt
+        self._tape, self._out = Tape(), Writer(id)
+        self._token_ids: list[int] = []
+        self._reasoning_tokens = 0
+        self._utf8 = _Utf8(errors="replace")
+        self._padded = False  # the next id may start with a space that is not part of the text
+        self._careful = False  # the next id needs the slow path
+        self._ending: Literal["stop", "stop string"] | None = None
+
+        request = prompt.request
+        tools = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in request.tools}
+        self._turn = Turn(lexicon.format, self._tape, self._out, tools, request.stop_strings)
+        self._machine = self._turn.run()
+        next(self._machine)
+        self._take_state_from(prompt)
+        self._out.add(Start, model, len(prompt.ids))
+
+    @property
+    def finished(self) -> bool:
+        """A stop token or a stop string has been. Later ids are ignored."""
+        return self._ending is not None
+
+    def feed(self, ids: Iterable[int]) -> list[Frame]:
+        """The frames that these ids give, after any not yet returned. The first of all is `Start`."""
+        self.read(ids)
+        return self._out.take()
+
+    def read(self, ids: Iterable[int]) -> None:
+        """Like `feed`, but leave the frames for later, so that their deltas merge."""
+        texts, turn = self._lexicon.texts, self._turn
+        try:
+            for id in ids:
+                if self._ending:
+                    break
+                self._token_ids.append(id)
+                thinking = turn.prose is turn.reasoning
+                if self._careful or not 0 <= id < len(texts) or (text := texts[id]) is None:
+                    self._feed_slowly(id)
+                    thinking = thinking and turn.prose is turn.reasoning and not self._ending
+                else:
+                    self._tape.pieces.append(text)
+                    next(self._machine)
+                if thinking:
+                    self._reasoning_tokens += 1
+        except StopString:
+            self._ending = "stop string"
+
+    def finish(
+        self, reason: Literal["stop", "length", "cancelled"] = "length", cached_tokens: int = 0
+    ) -> list[Frame]:
+        """Flush what was held, and close with `Done`. `reason` says why ids ended, if no stop was fed."""
+        result: FinishReason = "stop" if self._ending else reason
+        try:
+            if self._ending != "stop string":
+                self._push(self._utf8.decode(b"", final=True))
+                self._push(STOP if result == "stop" else CUT)
+        except StopString:
+            result = "stop"
+        if result == "stop" and self._out.whole_calls:
+            result = "tool_calls"
+        usage = Usage(len(self._prompt.ids), len(self._token_ids), self._reasoning_tokens, cached_tokens)
+        self._out.add(Done, result, usage)
+        return self._out.take()
+
+    def reply(self, frames: Iterable[Frame]) -> Reply:
+        """All of this parser's frames, folded, with the ids that they came from."""
+        ids = self._token_ids
+        return replace(fold(frames), token_ids=ids, raw_text=self._lexicon.vocabulary.spell(ids))
+
+    def _feed_slowly(self, id: int) -> None:
+        lexicon = self._lexicon
+        if id in lexicon.stop_ids:
+            if not self._prompt.request.ignore_eos:
+                self._ending = "stop"
+        elif marker := lexicon.markers.get(id):
+            self._push(self._utf8.decode(b"", final=True))
+            self._push(marker)
+        elif 0 <= id < len(lexicon.texts):
+            data = lexicon.vocabulary.bytes[id]
+            self._push(self._utf8.decode(data.removeprefix(b" ") if self._padded else data))
+        self._padded = False
+        self._careful = bool(self._utf8.getstate()[0])
+
+    def _push(self, piece: str | Marker) -> None:
+        if piece:
+            self._tape.pieces.append(piece)
+            next(self._machine, None)
+
+    def _take_state_from(self, prompt: Prompt) -> None:
+        """Run the machine over the opening of the part that the prompt ends in, and discard the frames."""
+        vocabulary = self._lexicon.vocabulary
+        for id in self._lexicon.opening(prompt.ids):
+            self._push(self._lexicon.markers.get(id) or self._utf8.decode(vocabulary.bytes[id]))
+        if prompt.prefilled:
+            self._turn.prose.resume()
+        self._out.take()
+        self._out.seq = 0
+        self._careful = self._padded = vocabulary.pads_text and not prompt.prefilled

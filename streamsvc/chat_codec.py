@@ -1,0 +1,50 @@
+"""The prompt encoder and output parser alone, for people with an engine of their own."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from streamsvc.chat.parser import Parser, Prompt
+from streamsvc.model import CodecOptions, Model
+from streamsvc.protocol.reply import Reply
+from streamsvc.protocol.request import Json, parse_request
+
+
+class ChatCodec:
+    """Loads a model's tokenizer and template, and no weights. The options are those of `streamsvc serve`."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        reasoning_in_content: bool = False,
+    ) -> None:
+        found = Model.find(model)
+        self._name = found.name
+        self._codec = found.load_codec(CodecOptions(format, chat_template, reasoning_in_content))
+
+    @property
+    def format(self) -> str:
+        return self._codec.format.name
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The ids at which an engine must stop generating."""
+        return self._codec.stop_ids
+
+    def encode(self, messages: Sequence[Json], **request: Any) -> Prompt:
+        """The prompt, whose `ids` go to the engine."""
+        return self._codec.encode(parse_request(request | {"messages": messages}))
+
+    def parser(self, prompt: Prompt) -> Parser:
+        """A parser for what the model generates after `prompt`."""
+        return self._codec.parser(prompt, model=self._name)
+
+    def parse(
+        self, prompt: Prompt, ids: Iterable[int], reason: Literal["stop", "length"] = "length"
+    ) -> Reply:
+        """A whole output. `reason` says why it ended, if `ids` has no stop id."""
+        parser = self.parser(prompt)
+        return parser.reply(parser.feed(ids) + parser.finish(reason))

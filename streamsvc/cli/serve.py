@@ -1,0 +1,55 @@
+"""`streamsvc serve`."""
+
+import asyncio
+import gc
+import signal
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import uvloop
+
+from streamsvc.engine.messages import EngineOptions
+from streamsvc.model import CodecOptions
+from streamsvc.protocol.errors import LoadError
+from streamsvc.server.port import listen
+from streamsvc.server.routes import STREAM, App
+from streamsvc.service import ServiceOptions, open_pipeline
+
+
+def run(args: Namespace) -> None:
+    engine = EngineOptions.checked(**{name: getattr(args, name) for name in EngineOptions.__struct_fields__})
+    codec = CodecOptions(args.format, args.chat_template, args.reasoning_in_content)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading, don't wait for a download's thread
+    uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine)))
+
+
+async def _serve(args: Namespace, options: ServiceOptions) -> None:
+    app = App(args.api_key, args.allow_origin)
+    # The port comes first: a busy one is reported at once, and /health answers while the model loads.
+    async with (
+        listen(app, args.host, args.port) as port,
+        open_pipeline(options) as (pipeline, engine_stopped),
+    ):
+        asked_to_stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
+        gc.freeze()  # or a full collection walks all of transformers between two tokens
+        app.pipeline = pipeline
+
+        url = f"ws://[{args.host}]:{port}" if ":" in args.host else f"ws://{args.host}:{port}"
+        facts = f"format {pipeline.codec.format.name}, window {pipeline.backend.max_model_len}"
+        print(f"Serving {pipeline.name} ({facts}) at {url}{STREAM}")
+        print(f"Talk to it with: {_command()} chat --url {url}", flush=True)
+
+        await asyncio.wait(
+            [asyncio.create_task(asked_to_stop.wait()), engine_stopped], return_when="FIRST_COMPLETED"
+        )
+        app.pipeline = None
+        if not asked_to_stop.is_set():
+            raise LoadError(engine_stopped.result())
+
+
+def _command() -> str:
+    """How to run this program from another terminal, where its environment may not be active."""
+    return sys.argv[0] if Path(sys.argv[0]).name == "streamsvc" else f"{sys.executable} -m streamsvc"

@@ -1,0 +1,1 @@
+"""Ids in, ids out. The engine knows nothing of chat."""

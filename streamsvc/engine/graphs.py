@@ -1,0 +1,28 @@
+"""Captures the decode step of every batch bucket as a CUDA graph."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+Steps = dict[int, Callable[[], None]]
+
+
+def capture(steps: Steps) -> Steps:
+    """Return functions that replay `steps`. The static buffers must hold padding alone."""
+    pool, replays = torch.cuda.graph_pool_handle(), {}
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    gc.disable()  # freeing a tensor in mid-capture would corrupt the graph
+    try:
+        for size in sorted(steps, reverse=True):  # the smaller graphs then fit in the largest one's memory
+            with torch.cuda.stream(stream):
+                steps[size]()  # compiles kernels and makes cuBLAS's workspace, which a capture can't
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=stream):
+                steps[size]()
+            replays[size] = graph.replay
+    finally:
+        gc.enable()
+    torch.cuda.synchronize()
+    return replays

@@ -1,0 +1,66 @@
+"""What the front end and the engine process say to each other: length-prefixed MessagePack."""
+
+import struct
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from streamsvc.engine.backend import Job, Output
+from streamsvc.protocol.errors import LoadError
+
+Device = Literal["auto", "cpu", "cuda"]
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+
+HEADER = struct.Struct("<I")
+
+
+class EngineOptions(Struct, frozen=True):
+    device: Device = "auto"
+    dtype: DType = "auto"
+    max_model_len: Annotated[int, Meta(ge=4)] | None = None
+    max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    kv_cache_size: Annotated[int, Meta(ge=1)] | None = None
+
+    @classmethod
+    def checked(cls, **given: object) -> "EngineOptions":
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            raise LoadError(f"bad option: {error}".replace("$.", "")) from None
+
+
+class Submit(Struct, tag=True, array_like=True):
+    id: int
+    job: Job
+
+
+class Abort(Struct, tag=True, array_like=True):
+    id: int
+
+
+class Progress(Struct, tag=True):
+    text: str
+    warning: bool = False
+
+
+class Ready(Struct, tag=True):
+    max_model_len: int
+    vocab_size: int
+
+
+class Failed(Struct, tag=True):
+    message: str
+
+
+class Step(Struct, tag=True):
+    outputs: dict[int, Output]
+
+
+Command = Submit | Abort
+Event = Progress | Ready | Failed | Step
+
+
+def pack(message: Command | Event) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body

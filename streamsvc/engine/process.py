@@ -1,0 +1,128 @@
+"""The `Backend` whose engine runs in a process of its own, so the event loop never waits for a step."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from streamsvc.engine.backend import Job, Receiver
+from streamsvc.engine.messages import (
+    HEADER,
+    Abort,
+    EngineOptions,
+    Event,
+    Failed,
+    Progress,
+    Ready,
+    Step,
+    Submit,
+    pack,
+)
+from streamsvc.protocol.errors import LoadError, RequestError
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors: the CPU streams its weights faster
+    "TRITON_DEFAULT_FP_FUSION": "1",  # fused multiply-adds, whichever default a Triton release has
+}
+
+
+class EngineProcess:
+    max_model_len: int
+    vocab_size: int
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._ids = count()
+        self._receivers: dict[int, Receiver] = {}
+        self._ready = asyncio.Event()
+        self.stopped = asyncio.create_task(self._listen(reader))  # its result says why
+
+    async def ready(self) -> None:
+        await self._ready.wait()
+        if self.stopped.done():
+            raise LoadError(self.stopped.result())
+
+    def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
+        if self.stopped.done():
+            raise _failure(self.stopped.result())
+        id = next(self._ids)
+        self._receivers[id] = receive
+        self._send(Submit(id, job))
+
+        def abort() -> None:
+            if self._receivers.pop(id, None):
+                self._send(Abort(id))
+
+        return abort
+
+    def _send(self, command: Submit | Abort) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(pack(command))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str:
+        decode, reason = msgspec.msgpack.Decoder(Event).decode, "the engine process has stopped"
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                match decode(await reader.readexactly(size)):
+                    case Step(outputs):
+                        for id, output in outputs.items():
+                            if (
+                                receive := self._receivers.pop(id, None)
+                                if output.finish
+                                else self._receivers.get(id)
+                            ):
+                                receive(output)
+                    case Progress(text, warning):
+                        log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+                    case Ready(max_model_len, vocab_size):
+                        self.max_model_len, self.vocab_size = max_model_len, vocab_size
+                        self._ready.set()
+                    case Failed(message):
+                        reason = message
+        self._ready.set()
+        while self._receivers:
+            self._receivers.popitem()[1](_failure(reason))
+        return reason
+
+
+def _failure(reason: str) -> RequestError:
+    return RequestError(reason, code="engine_failed", status=500)
+
+
+@asynccontextmanager
+async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
+    """Spawn the engine, which loads in the background: await its `ready()`."""
+    ours, theirs = socket.socketpair()
+    arguments = str(theirs.fileno()), str(folder), msgspec.json.encode(options).decode()
+    # With our own path, both processes run the same code.
+    environment = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with theirs:
+        process = subprocess.Popen(  # noqa: ASYNC220 (it returns at once)
+            [sys.executable, "-P", "-m", "streamsvc.engine.worker", *arguments],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the front end, which ends its requests first
+        )
+    try:
+        reader, writer = await asyncio.open_connection(sock=ours)
+        engine = EngineProcess(reader, writer)
+        try:
+            yield engine
+        finally:
+            writer.transport.abort()
+            await engine.stopped
+    finally:
+        process.kill()  # it holds nothing that needs saving
+        process.wait()

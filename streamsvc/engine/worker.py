@@ -1,0 +1,76 @@
+"""The engine's process: `python -m streamsvc.engine.worker SOCKET_FD FOLDER OPTIONS_JSON`.
+
+It lives until its socket closes, so it can't outlive the front end.
+"""
+
+import gc
+import select
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import torch
+
+from streamsvc.engine.core import Engine
+from streamsvc.engine.messages import HEADER, Command, EngineOptions, Event, Failed, Ready, Step, Submit, pack
+from streamsvc.engine.startup import load_engine
+from streamsvc.protocol.errors import LoadError
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._decode = msgspec.msgpack.Decoder(Command).decode
+
+    def send(self, event: Event) -> None:
+        self._socket.sendall(pack(event))
+
+    def has_command(self) -> bool:
+        return bool(self._poll.poll(0))
+
+    def receive(self) -> Command:
+        command: Command = self._decode(self._read(*HEADER.unpack(self._read(HEADER.size))))
+        return command
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (more := self._socket.recv(size - len(data))):
+                raise ConnectionResetError
+            data += more
+        return data
+
+
+def _serve(engine: Engine, link: _Link) -> None:
+    decoder = engine.runner.decoder
+    gc.collect()
+    gc.freeze()  # or a full collection walks all of torch between two tokens
+    link.send(Ready(decoder.max_len, decoder.config.vocab_size))
+    while True:
+        while not engine.busy or link.has_command():
+            command = link.receive()
+            if isinstance(command, Submit):
+                engine.scheduler.add(command.id, command.job)
+            else:
+                engine.scheduler.remove(command.id)
+        if outputs := engine.step():
+            link.send(Step(outputs))
+
+
+def main(descriptor: str, folder: str, options: str) -> None:
+    link = _Link(socket.socket(fileno=int(descriptor)))
+    with suppress(ConnectionError), torch.inference_mode():
+        try:
+            _serve(
+                load_engine(Path(folder), msgspec.json.decode(options, type=EngineOptions), link.send), link
+            )
+        except (LoadError, torch.OutOfMemoryError) as error:
+            link.send(Failed(str(error)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

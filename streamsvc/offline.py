@@ -1,0 +1,146 @@
+"""The server's pipeline with no socket, for programs that aren't async."""
+
+import asyncio
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, Self, TypeVar, overload
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from streamsvc.engine.messages import Device, DType, EngineOptions
+from streamsvc.model import CodecOptions
+from streamsvc.pipeline import Generation
+from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.frames import Frame
+from streamsvc.protocol.reply import Reply
+from streamsvc.protocol.request import Json
+from streamsvc.service import ServiceOptions, open_pipeline
+
+T = TypeVar("T")
+Conversation = Sequence[Json]
+
+
+class LLM:
+    """A model and its engine process, with the options of `streamsvc serve`. Threads may share it."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: Device = "auto",
+        dtype: DType = "auto",
+        format: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        reasoning_in_content: bool = False,
+        max_model_len: int | None = None,
+        max_running: int | None = None,
+        kv_cache_size: int | None = None,
+        served_model_name: str | None = None,
+    ) -> None:
+        engine = EngineOptions.checked(
+            device=device,
+            dtype=dtype,
+            max_model_len=max_model_len,
+            max_running=max_running,
+            kv_cache_size=kv_cache_size,
+        )
+        options = ServiceOptions(
+            model, served_model_name, CodecOptions(format, chat_template, reasoning_in_content), engine
+        )
+        # A loop of its own, so that this works where one is running already, as in a notebook.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="streamsvc", daemon=True)
+        self._thread.start()
+        self._resources = AsyncExitStack()
+        try:
+            self._pipeline, _ = self._run(self._resources.enter_async_context(open_pipeline(options)))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the engine. Requests that are still running end with an error."""
+        if not self._loop.is_closed():
+            self._run(self._shut_down())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    @overload
+    def chat(self, messages: Conversation, **request: Any) -> Reply: ...
+
+    @overload
+    def chat(
+        self, messages: Sequence[Conversation], *, progress: bool = True, **request: Any
+    ) -> list[Reply]: ...
+
+    def chat(self, messages: Any, *, progress: bool = True, **request: Any) -> Reply | list[Reply]:
+        """The reply to a conversation. A list of conversations runs as a batch, and gives a list."""
+        if not (messages and isinstance(messages, list | tuple) and isinstance(messages[0], list | tuple)):
+            return self._run(self._accept(messages, request).reply())
+        generations = []
+        for index, conversation in enumerate(messages):  # all are checked before any runs
+            try:
+                generations.append(self._accept(conversation, request))
+            except RequestError as error:
+                raise RequestError(
+                    f"conversation {index}: {error}", code=error.code, param=error.param
+                ) from None
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
+            task = bar.add_task("Generating", total=len(generations))
+            return self._run(_replies(generations, lambda: bar.advance(task)))
+
+    def stream(self, messages: Conversation, **request: Any) -> Generator[Frame, None, None]:
+        """The frames of one request, from `Start` to `Done`. Leaving the loop early aborts it."""
+        generation = self._accept(messages, request)
+        frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+
+        async def forward() -> None:
+            async with aclosing(generation.frames()) as source:
+                async for frame in source:
+                    frames.put(frame)
+
+        forwarding = asyncio.run_coroutine_threadsafe(forward(), self._loop)
+        forwarding.add_done_callback(lambda _: frames.put(None))
+        try:
+            yield from iter(frames.get, None)
+            forwarding.result()
+        finally:
+            forwarding.cancel()
+
+    def _accept(self, messages: Conversation, request: Json) -> Generation:
+        return self._run(self._pipeline.accept(request | {"messages": messages}))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise RuntimeError("the LLM is closed")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+
+    async def _shut_down(self) -> None:
+        await self._resources.aclose()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+async def _replies(generations: list[Generation], advance: Callable[[], None]) -> list[Reply]:
+    async def reply(generation: Generation) -> Reply:
+        result = await generation.reply()
+        advance()
+        return result
+
+    return await asyncio.gather(*map(reply, generations))

@@ -1,0 +1,131 @@
+"""The one path: request in, frames out. Every transport and the offline API go through here."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncGenerator
+from typing import Any, Literal
+
+from streamsvc.chat.codec import Codec
+from streamsvc.chat.parser import Parser, Prompt
+from streamsvc.engine.backend import Backend, Job, Output, Sampling
+from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.frames import Frame
+from streamsvc.protocol.reply import Reply
+from streamsvc.protocol.request import Json, Request, parse_request
+
+log = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32 logits
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+
+class Generation:
+    """One accepted request. Ids are parsed as they arrive, and frames wait, merging, for their reader."""
+
+    def __init__(self, backend: Backend, job: Job, parser: Parser) -> None:
+        self._backend, self._job, self._parser = backend, job, parser
+        self._abort = lambda: None
+        self._news = asyncio.Event()
+        self._cached_tokens = 0
+        self._ending: Literal["stop", "length", "cancelled"] | RequestError | None = None
+
+    async def frames(self) -> AsyncGenerator[Frame, None]:
+        """From `Start` to `Done`, or to a `RequestError`. Closing it early aborts the job."""
+        try:
+            if self._ending is None:
+                self._abort = self._backend.submit(self._job, self._receive)
+            while True:
+                ending = self._ending
+                self._news.clear()
+                for frame in self._parser.feed(()):
+                    yield frame
+                if isinstance(ending, RequestError):
+                    raise ending
+                if ending:
+                    break
+                await self._news.wait()
+            for frame in self._parser.finish(ending, self._cached_tokens):
+                yield frame
+        finally:
+            self._abort()
+
+    async def reply(self) -> Reply:
+        return self._parser.reply([frame async for frame in self.frames()])
+
+    def cancel(self) -> None:
+        self._end("cancelled")
+
+    def _receive(self, output: Output | RequestError) -> None:
+        if isinstance(output, RequestError):
+            self._end(output)
+            return
+        self._cached_tokens = output.cached_tokens
+        try:
+            self._parser.read(output.token_ids)
+        except Exception:  # a bug must end this request alone, not the backend's loop
+            log.exception("the parser failed")
+            self._end(RequestError("the output parser failed", code="internal_error", status=500))
+        if output.finish or self._parser.finished:
+            self._end(output.finish or "stop")
+        self._news.set()
+
+    def _end(self, ending: Literal["stop", "length", "cancelled"] | RequestError) -> None:
+        self._ending = self._ending or ending
+        self._abort()
+        self._news.set()
+
+
+class Pipeline:
+    def __init__(self, name: str, codec: Codec, backend: Backend, sampling_defaults: Json) -> None:
+        self.name, self.codec, self.backend = name, codec, backend
+        self._sampling_defaults = sampling_defaults
+
+    async def prompt(self, body: Any) -> Prompt:
+        """Off the event loop, since a long prompt takes a tenth of a second and more."""
+        return await asyncio.to_thread(self._prompt, body)
+
+    async def accept(self, body: Any, id: str = "") -> Generation:
+        """Check and encode a request. Nothing is generated until its frames are read."""
+        prompt = await self.prompt(body)
+        return Generation(self.backend, self._job(prompt), self.codec.parser(prompt, id, self.name))
+
+    def _prompt(self, body: Any) -> Prompt:
+        request = parse_request(body)
+        if request.model and request.model != self.name:
+            problem = f"unknown model {request.model[:100]!r}: the one served is {self.name!r}"
+            raise RequestError(problem, code="model_not_found", param="model", status=404)
+        return self.codec.encode(request)
+
+    def _job(self, prompt: Prompt) -> Job:
+        request, window, vocab_size = prompt.request, self.backend.max_model_len, self.backend.vocab_size
+        room = window - len(prompt.ids)
+        if room < 1:
+            problem = (
+                f"the prompt has {len(prompt.ids)} tokens, and the window holds {window}, the reply included"
+            )
+            raise RequestError(problem, code="context_length_exceeded", param="messages")
+        for param, ids in (("messages", prompt.ids), ("logit_bias", request.logit_bias)):
+            if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+                raise RequestError(f"`{param}` has a token id outside the model's {vocab_size}", param=param)
+        max_tokens = min(request.max_tokens or request.max_completion_tokens or room, room)
+        stop_ids = frozenset() if request.ignore_eos else self.codec.stop_ids
+        return Job(prompt.ids, max_tokens, stop_ids, self._sampling(request))
+
+    def _sampling(self, request: Request) -> Sampling:
+        asked = {name: value for name in _SAMPLING if (value := getattr(request, name)) is not None}
+        settings = self._sampling_defaults | asked
+        if settings.get("temperature", 0) < _GREEDY_BELOW:
+            settings["temperature"] = 0.0
+        if not 0 < settings.get("top_k", 0) < self.backend.vocab_size:
+            settings["top_k"] = 0
+        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
+        return Sampling(**settings, logit_bias=request.logit_bias, seed=seed)

@@ -1,0 +1,18 @@
+"""The two kinds of error that users meet. Both have a message that is fit to show as it is."""
+
+
+class LoadError(Exception):
+    """A model, template or option can't be served."""
+
+
+class RequestError(Exception):
+    """One request was refused or has failed. Others go on."""
+
+    def __init__(
+        self, message: str, *, code: str = "invalid_request", param: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.param = param
+        self.status = status

@@ -1,0 +1,73 @@
+"""The frames that a request is answered with: `Start`, deltas, then exactly one `Done` or `Error`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MSGPACK = "streamsvc.v1.msgpack"  # the WebSocket subprotocol; without it, frames are JSON
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+class _Tagged(Struct, frozen=True, gc=False):
+    @property
+    def type(self) -> str:
+        """The frame's `type` on the wire."""
+        return str(self.__struct_config__.tag)
+
+
+class _Frame(_Tagged, frozen=True):
+    id: str
+    seq: int
+
+
+class Start(_Frame, frozen=True, tag="start"):
+    model: str
+    prompt_tokens: int
+
+
+class Reasoning(_Frame, frozen=True, tag="reasoning"):
+    text: str
+
+
+class Content(_Frame, frozen=True, tag="content"):
+    text: str
+
+
+class ToolCall(_Frame, frozen=True, tag="tool_call"):
+    index: int
+    call_id: str
+    name: str
+
+
+class ToolArgs(_Frame, frozen=True, tag="tool_args"):
+    index: int
+    text: str
+
+
+class ToolEnd(_Frame, frozen=True, tag="tool_end"):
+    """The call is whole and its arguments parse: it may be run."""
+
+    index: int
+
+
+class Usage(Struct, frozen=True, gc=False):
+    prompt_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    cached_tokens: int
+
+
+class Done(_Frame, frozen=True, tag="done"):
+    finish_reason: FinishReason
+    usage: Usage
+
+
+class Error(_Tagged, frozen=True, tag="error"):
+    id: str | None
+    seq: int
+    code: str
+    message: str
+
+
+Frame = Start | Reasoning | Content | ToolCall | ToolArgs | ToolEnd | Done

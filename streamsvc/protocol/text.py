@@ -1,0 +1,47 @@
+"""JSON as clients really send it, made safe to tokenize and to send back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from streamsvc.protocol.errors import RequestError
+
+MAX_DEPTH = 100  # far beyond real schemas, and well within what a recursive template can take
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def load_json(data: str | bytes) -> Any:
+    """Unlike msgspec's decoder, this takes a BOM and lone surrogates. Raises `ValueError`."""
+    try:
+        return json.loads(
+            data.removeprefix("\ufeff") if isinstance(data, str) else data, parse_constant=_refuse_constant
+        )
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def decode_json(data: str | bytes) -> Any:
+    try:
+        return load_json(data)
+    except ValueError as error:
+        raise RequestError(f"invalid JSON: {error}", code="invalid_json") from None
+
+
+def well_formed(value: Any, depth: int = 0) -> Any:
+    """A copy in plain JSON types, with U+FFFD for each lone surrogate (half of an emoji that was cut)."""
+    if isinstance(value, str):
+        return (
+            value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        )
+    if value is None or isinstance(value, int | float):
+        return value
+    if depth > MAX_DEPTH:
+        raise RequestError(f"the request is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        return {well_formed(str(key)): well_formed(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [well_formed(item, depth + 1) for item in value]
+    raise RequestError(f"the request holds a value of type {type(value).__name__}, which JSON doesn't have")

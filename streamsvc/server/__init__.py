@@ -1,0 +1,1 @@
+"""Sockets: the WebSocket stream and the HTTP routes, on one port."""

@@ -1,0 +1,133 @@
+"""One WebSocket connection, and the requests that share it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from websockets.asyncio.server import ServerConnection
+from websockets.exceptions import ConnectionClosed
+
+from streamsvc.pipeline import Generation, Pipeline
+from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.frames import MSGPACK, Done, Error, Frame
+from streamsvc.protocol.text import decode_json, well_formed
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS = 1024  # at once, on one connection
+MAX_ID_LENGTH = 256
+
+
+@dataclass
+class _Open:
+    """A request that has not had its last frame."""
+
+    generation: Generation | None = None  # None while its prompt is being encoded
+    cancelled: bool = False
+
+
+class Session:
+    def __init__(self, socket: ServerConnection, pipeline: Callable[[], Pipeline]) -> None:
+        self._socket, self._pipeline = socket, pipeline
+        self._binary = socket.subprotocol == MSGPACK
+        self._encode = (msgspec.msgpack.Encoder() if self._binary else msgspec.json.Encoder()).encode
+        self._open: dict[str, _Open] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        try:
+            with suppress(ConnectionClosed):
+                async for data in self._socket:
+                    await self._handle(data)
+        finally:
+            for task in self._tasks:
+                task.cancel()  # which aborts its job
+
+    async def _handle(self, data: str | bytes) -> None:
+        id = None
+        try:
+            frame = self._decode(data)
+            id = _id_of(frame)
+            match frame.pop("type", None):
+                case "generate" if id is not None:
+                    self._generate(id, frame)
+                case "cancel" if id is not None:
+                    self._cancel(id)
+                case "generate" | "cancel":
+                    raise _bad_frame(f"the frame needs an `id`: a string of up to {MAX_ID_LENGTH} characters")
+                case _:
+                    raise _bad_frame('the frame\'s `type` must be "generate" or "cancel"')
+        except RequestError as error:
+            # Under a running request's id, this would read as that request's end.
+            await self._send(Error(None if id in self._open else id, 0, error.code, error.message))
+
+    def _decode(self, data: str | bytes) -> dict[str, Any]:
+        try:
+            frame = (
+                msgspec.msgpack.decode(data)
+                if self._binary and isinstance(data, bytes)
+                else decode_json(data)
+            )
+        except (ValueError, RecursionError) as error:
+            raise _bad_frame(f"invalid MessagePack: {error}") from None
+        if not isinstance(frame, dict):
+            raise _bad_frame("a frame must be an object")
+        return frame
+
+    def _generate(self, id: str, body: dict[str, Any]) -> None:
+        if id in self._open:
+            raise RequestError(f"a request with the id {id!r} is still running", code="duplicate_id")
+        if len(self._open) >= MAX_REQUESTS:
+            raise RequestError(
+                f"a connection takes {MAX_REQUESTS} requests at once", code="too_many_requests"
+            )
+        self._open[id] = _Open()
+        self._tasks.add(task := asyncio.create_task(self._stream(id, body)))
+        task.add_done_callback(self._tasks.discard)
+
+    def _cancel(self, id: str) -> None:
+        if request := self._open.get(id):  # otherwise it has just ended, which is no fault of the client's
+            request.cancelled = True
+            if request.generation:
+                request.generation.cancel()
+
+    async def _stream(self, id: str, body: dict[str, Any]) -> None:
+        request, seq = self._open[id], 0
+        last: Done | Error
+        try:
+            request.generation = await self._pipeline().accept(body, id)
+            if request.cancelled:
+                request.generation.cancel()
+            async with aclosing(request.generation.frames()) as frames:
+                async for frame in frames:
+                    if isinstance(frame, Done):
+                        last = frame
+                    else:
+                        await self._send(frame)
+                        seq += 1
+        except RequestError as error:
+            last = Error(id, seq, error.code, error.message)
+        except Exception:
+            log.exception("a request failed")
+            last = Error(id, seq, "internal_error", "internal error")
+        del self._open[id]  # first, so that the client may use the id again as soon as it sees the end
+        await self._send(last)
+
+    async def _send(self, frame: Frame | Error) -> None:
+        try:  # noqa: SIM105 (once a token, and `suppress` costs a microsecond)
+            await self._socket.send(self._encode(frame), text=not self._binary)
+        except ConnectionClosed:
+            pass  # `run` sees it too, and ends every request
+
+
+def _id_of(frame: dict[str, Any]) -> str | None:
+    id = frame.pop("id", None)
+    return well_formed(id) if isinstance(id, str) and len(id) <= MAX_ID_LENGTH else None
+
+
+def _bad_frame(problem: str) -> RequestError:
+    return RequestError(problem, code="invalid_frame")
