@@ -57,7 +57,7 @@ class Model:
             raise LoadError(f"can't load the tokenizer of {self.name}: {_first_line(error)}") from None
         # A multimodal checkpoint may keep its template in its processor's file.
         found = source or tokenizer.chat_template or self._read("chat_template.json").get("chat_template")
-        sources = found if isinstance(found, dict) else {"default": found}
+        sources: Json = found if isinstance(found, dict) else {"default": found}
         if not sources.get("default"):
             raise LoadError(
                 f"{self.name} has no chat template (a base model?); give one with --chat-template"

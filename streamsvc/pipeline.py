@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Literal
 
 from streamsvc.chat.codec import Codec
@@ -33,7 +33,7 @@ class Generation:
 
     def __init__(self, backend: Backend, job: Job, parser: Parser) -> None:
         self._backend, self._job, self._parser = backend, job, parser
-        self._abort = lambda: None
+        self._abort: Callable[[], None] = lambda: None
         self._news = asyncio.Event()
         self._cached_tokens = 0
         self._ending: Literal["stop", "length", "cancelled"] | RequestError | None = None

@@ -118,6 +118,6 @@ def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingStat
     floor = torch.maximum(ranked.masked_fill(outside, 0).amin(-1, keepdim=True), min_p.log())
 
     noise = gumbel_noise(state.seeds[seats], positions, vocab_size) * (temperature > 0)
-    tokens = (scores + noise).masked_fill(scores < floor, -torch.inf).argmax(-1).int()
+    tokens: Tensor = (scores + noise).masked_fill(scores < floor, -torch.inf).argmax(-1).int()
     state.counts[seats, tokens] += 2
     return tokens

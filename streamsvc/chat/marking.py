@@ -50,7 +50,8 @@ class _JoinPieces(NodeTransformer):
         operands: list[nodes.Expr] = []
         left: nodes.Expr = node
         while isinstance(left, nodes.Add):
-            left, operands = left.left, [left.right, *operands]
+            operands.insert(0, left.right)
+            left = left.left
         return reduce(nodes.Add, self._join([left, *operands]))
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Concat:

@@ -38,7 +38,7 @@ class _Namespace(Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"a namespace can't have the attribute {name}")
+            raise jinja2.exceptions.SecurityError(f"a namespace can't have the attribute {name}")
         super().__setitem__(name, value)
 
 

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from streamsvc.chat.tape import Sink
 from streamsvc.protocol.frames import Content, Frame, Reasoning, ToolArgs, ToolCall, ToolEnd
@@ -57,12 +58,11 @@ class Writer:
     def _flush(self) -> None:
         if text := "".join(self._texts):
             self._texts.clear()
-            kind = self._kind
-            self._frames.append(
-                ToolArgs(self.id, self.seq, self.calls - 1, text)
-                if kind is ToolArgs
-                else kind(self.id, self.seq, text)  # type: ignore[arg-type, call-arg]
-            )
+            kind: Any = self._kind
+            if kind is ToolArgs:
+                self._frames.append(ToolArgs(self.id, self.seq, self.calls - 1, text))
+            else:
+                self._frames.append(kind(self.id, self.seq, text))
             self.seq += 1
 
 

@@ -1,0 +1,36 @@
+import asyncio
+import inspect
+
+import pytest
+import uvloop
+
+from streamsvc.model import Model
+from tests import trained
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Run `async def` tests, with a limit that turns a hang into a failure."""
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    uvloop.run(asyncio.wait_for(test(**arguments), 240))
+    return True
+
+
+@pytest.fixture(scope="session")
+def trained_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    trained.train(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    model = Model.find(SMOLLM)
+    if not model.has_weights():
+        model.fetch_weights()
+    return model.folder

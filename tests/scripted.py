@@ -1,0 +1,32 @@
+"""A backend that says what it is told to, and keeps what it was asked."""
+
+import asyncio
+
+from streamsvc.engine.backend import Output
+
+
+class ScriptedBackend:
+    """Each job gets `script`, `chunk` ids at a time. With `hold`, it then waits to be aborted."""
+
+    vocab_size = 300_000
+
+    def __init__(self, script=(), *, chunk=1, hold=False, max_model_len=4096):
+        self.script, self.chunk, self.hold, self.max_model_len = list(script), chunk, hold, max_model_len
+        self.jobs = []
+        self.running = {}  # a receiver by task
+
+    def submit(self, job, receive):
+        self.jobs.append(job)
+        task = asyncio.create_task(self._play(job, receive))
+        self.running[task] = receive
+        task.add_done_callback(self.running.pop)
+        return task.cancel
+
+    async def _play(self, job, receive):
+        ids = self.script[: job.max_tokens]
+        for start in range(0, len(ids), self.chunk):
+            receive(Output(ids[start : start + self.chunk]))
+            await asyncio.sleep(0)
+        if self.hold:
+            await asyncio.Future()
+        receive(Output([], "length"))

@@ -1,0 +1,76 @@
+"""Small model folders, one a format: a tokenizer trained on the spot, and a template from `templates/`."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+_CHATML = "<|endoftext|> <|im_end|> <|im_start|> <|image_pad|>"
+_QWEN = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
+
+# Special tokens (the first starts a text and the second ends a turn), then control tokens that aren't special.
+TOKENS = {
+    "plain": (_CHATML, ""),
+    "qwen3": (_CHATML, _QWEN),
+    "qwen3-xml": (_CHATML, _QWEN),
+    "glm": (
+        "<sop> <|endoftext|> <|system|> <|user|> <|assistant|> <|observation|>",
+        f"{_QWEN} <arg_key> </arg_key> <arg_value> </arg_value> <|image|>",
+    ),
+    "gemma4": (
+        '<bos> <eos> <|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|image|>'
+        " <|tool_response> <tool_response|>",
+        "",
+    ),
+    "harmony": (
+        "<|startoftext|> <|return|> <|start|> <|end|> <|channel|> <|constrain|> <|message|> <|call|>",
+        "",
+    ),
+    "deepseek": (
+        "<｜begin▁of▁sentence｜> <｜end▁of▁sentence｜>",
+        "<｜User｜> <｜Assistant｜> <think> </think> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜>"
+        " <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>",
+    ),
+    "llama3": (
+        "<|begin_of_text|> <|eot_id|> <|start_header_id|> <|end_header_id|> <|python_tag|> <|eom_id|>",
+        "",
+    ),
+}
+
+_CORPUS = """The user asks for the weather in Paris, so the assistant calls a function.\n\nIt is sunny.
+{"name": "get_weather", "arguments": {"city": "Paris", "days": 2}} {"type": "function", "description": "x"}
+<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</function> call:get_weather{city:
+system thought\n analysis commentary final to=functions.get_weather json Hello café\n"""
+
+
+@cache
+def _base():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    return tokenizer.to_str()
+
+
+def write_tokenizer(folder, special, added=(), template=None):
+    backend = Tokenizer.from_str(_base())
+    backend.add_special_tokens(list(special))
+    backend.add_tokens(
+        [AddedToken(token, normalized=False) if isinstance(token, str) else token for token in added]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=special[0], eos_token=special[1])
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
+    return tokenizer
+
+
+def write_family(folder, name):
+    special, added = (tokens.split() for tokens in TOKENS[name])
+    return write_tokenizer(folder, special, added, (TEMPLATES / f"{name}.jinja").read_text())
