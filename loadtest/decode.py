@@ -98,7 +98,7 @@ def main() -> None:
     started = time.perf_counter()
     with server(args.model) as (url, pid):
         print(
-            f"ready in {time.perf_counter() - started:.1f} s, with {resident_bytes(pid) / 1e9:.2f} GB resident"
+            f"ready in {time.perf_counter() - started:.1f} s; {resident_bytes(pid) / 1e9:.2f} GB resident"
         )
         ours, theirs = [], []
         for _ in range(args.rounds + 1):  # the first round warms both up
@@ -113,7 +113,7 @@ def main() -> None:
         for count in (1, 16):
             rates, waits = zip(*(chat_load(url, count) for _ in range(3)), strict=True)
             print(
-                f"chat, {count} at once: {median(rates):.0f} tokens/s, first token {median(waits) * 1e3:.0f} ms"
+                f"{count} at once: {median(rates):.0f} tokens/s, first token {median(waits) * 1e3:.0f} ms"
             )
         print(f"afterwards {resident_bytes(pid) / 1e9:.2f} GB resident")
 

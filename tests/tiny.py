@@ -12,7 +12,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 _CHATML = "<|endoftext|> <|im_end|> <|im_start|> <|image_pad|>"
 _QWEN = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
 
-# Special tokens (the first starts a text and the second ends a turn), then control tokens that aren't special.
+# Special tokens (the first starts a text, the second ends a turn), then control tokens that aren't special.
 TOKENS = {
     "plain": (_CHATML, ""),
     "qwen3": (_CHATML, _QWEN),

@@ -83,8 +83,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _do_without_torch() -> None:
+    """Only the engine's process needs it, but transformers loads it if it can: two seconds and 200 MB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
 def main() -> None:
     args = _parser().parse_args()
+    _do_without_torch()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("streamsvc").setLevel(logging.INFO)
     try:

@@ -1,11 +1,10 @@
 """Captures the decode step of every batch bucket as a CUDA graph."""
 
 import gc
-from collections.abc import Callable
 
 import torch
 
-Steps = dict[int, Callable[[], None]]
+from streamsvc.engine.runner import Steps
 
 
 def capture(steps: Steps) -> Steps:

@@ -1,7 +1,8 @@
 """Turns a plan into tensors and launches it.
 
 A step of decodes alone is a fixed-shape function of static buffers, padded to a bucket: CUDA replays
-it as a graph, and the CPU calls it. A step with prompt chunks has any shape and runs eagerly.
+it as a graph, and the CPU runs it as one compiled call. A step with prompt chunks has any shape and
+runs eagerly.
 """
 
 from bisect import bisect_left
@@ -16,6 +17,8 @@ from streamsvc.engine.decoder import Batch, Decoder
 from streamsvc.engine.pages import SPARE_PAGE
 from streamsvc.engine.scheduler import Plan, Sequence, Span
 from streamsvc_kernels.ops import PAGE_SIZE, SETTINGS, SamplingState
+
+Steps = dict[int, Callable[[], None]]  # by batch size
 
 
 def batch_buckets(largest: int) -> list[int]:
@@ -36,7 +39,7 @@ class Runner:
 
         # One row a seat, and a last one for padding.
         self.last_tokens = zeros(seats + 1, dtype=torch.int32)
-        self._block_tables = zeros(seats + 1, -(-decoder.max_len // PAGE_SIZE), dtype=torch.int32)
+        self.block_tables = zeros(seats + 1, -(-decoder.max_len // PAGE_SIZE), dtype=torch.int32)
         self.sampling = SamplingState(
             settings=zeros(seats + 1, SETTINGS),
             seeds=zeros(seats + 1, dtype=torch.int64),
@@ -46,12 +49,10 @@ class Runner:
 
         # The decode step reads a seat, position and slot for each row, and writes logits and tokens.
         self._padding = (seats, 0, SPARE_PAGE * PAGE_SIZE)
-        self._rows = self._upload([self._padding] * seats)
+        self.rows = self._upload([self._padding] * seats)
         self.logits = cache.new_empty(seats, vocab_size)
-        self._tokens = zeros(seats, dtype=torch.int32)
-        self.decode_steps: dict[int, Callable[[], None]] = {
-            size: partial(self._decode_step, size) for size in self.buckets
-        }
+        self.tokens = zeros(seats, dtype=torch.int32)
+        self.decode_steps: Steps = {size: partial(self._decode_step, size) for size in self.buckets}
 
     def launch(self, plan: Plan) -> Callable[[], list[int]]:
         """Start a step. Calling the result waits for the tokens of `plan.sampled`."""
@@ -61,18 +62,18 @@ class Runner:
         if plan.chunks:
             return self._download(self._mixed_step(rows, plan.chunks, len(plan.sampled)))
         size = self.buckets[bisect_left(self.buckets, len(rows))]
-        self._rows[:size].copy_(self._stage(rows + [self._padding] * (size - len(rows))), non_blocking=True)
+        self.rows[:size].copy_(self._stage(rows + [self._padding] * (size - len(rows))), non_blocking=True)
         self.decode_steps[size]()
-        return self._download(self._tokens[: len(rows)])
+        return self._download(self.tokens[: len(rows)])
 
     def _decode_step(self, size: int) -> None:
-        seats, positions, slots = self._rows[:size].T.contiguous()
-        self._block_tables[seats, positions // PAGE_SIZE] = slots // PAGE_SIZE
-        tables = self._block_tables.index_select(0, seats)
+        seats, positions, slots = self.rows[:size].T.contiguous()
+        self.block_tables[seats, positions // PAGE_SIZE] = slots // PAGE_SIZE
+        tables = self.block_tables.index_select(0, seats)
         batch = Batch(self.last_tokens.index_select(0, seats), positions, slots, tables, positions + 1, size)
         logits = self.decoder.logits(batch, self.cache)
         self.logits[:size] = logits
-        self._tokens[:size] = self._sample(logits, seats, positions)
+        self.tokens[:size] = self._sample(logits, seats, positions)
 
     def _mixed_step(self, decodes: list[tuple[int, int, int]], chunks: list[Span], sampled: int) -> Tensor:
         n, counts = len(decodes), [end - start for _, start, end in chunks]
@@ -86,8 +87,8 @@ class Runner:
         seats, lengths, last_rows = self._upload(by_sequence).T.contiguous()
 
         tokens[:n] = self.last_tokens[seats[:n]]
-        self._block_tables[seats[:n], positions[:n] // PAGE_SIZE] = slots[:n] // PAGE_SIZE
-        tables = self._block_tables[seats]
+        self.block_tables[seats[:n], positions[:n] // PAGE_SIZE] = slots[:n] // PAGE_SIZE
+        tables = self.block_tables[seats]
         batch = Batch(tokens, positions, slots, tables, lengths, n, self._upload(starts), max(counts))
         # Only the last chunk can stop short of its prompt's end, so the sampled sequences come first.
         logits = self.decoder.logits(batch, self.cache, last_rows[: max(sampled, 1)])
@@ -103,7 +104,7 @@ class Runner:
         penalties = wish.presence_penalty, wish.frequency_penalty, wish.repetition_penalty
         adjusted = penalties != (0, 0, 1) or bool(wish.logit_bias)
         settings = [wish.temperature, wish.top_k, wish.top_p, wish.min_p, *penalties, adjusted]
-        self._block_tables[seat, : len(sequence.pages)] = self._upload(sequence.pages)
+        self.block_tables[seat, : len(sequence.pages)] = self._upload(sequence.pages)
         state.settings[seat] = self._upload(settings, torch.float32)
         state.seeds[seat].fill_(wish.seed)
         if adjusted:

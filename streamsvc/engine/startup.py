@@ -107,11 +107,13 @@ def _size_cache(
 def _cpu_runner(
     config: ModelConfig, weights: Weights, pages: int, max_len: int, seats: int, report: Report
 ) -> Runner:
-    from streamsvc.engine.cpu_decoder import CpuDecoder  # each device imports only its own compiler
+    from streamsvc.engine import cpu_steps  # each device imports only its own compiler
+    from streamsvc_kernels import cpu
 
     report(Progress("Warming up (the first start compiles the CPU kernels)"))
-    decoder = CpuDecoder(config, weights, max_len)
+    decoder = Decoder(config, weights, cpu, max_len)
     runner = Runner(decoder, decoder.empty_cache(pages), seats)
+    runner.decode_steps = cpu_steps.compiled(runner)
     scheduler = Scheduler(pages, seats, token_budget=128)
     scheduler.add(0, Job([0] * max(min(80, max_len - 2), 1), max_tokens=min(2, max_len - 1)))
     while plan := scheduler.schedule():

@@ -4,14 +4,13 @@ Both read the same row-major weights, so a model is held once.
 """
 
 import numba
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from streamsvc_kernels.cpu import layer, sampling
+from streamsvc_kernels.cpu import batched
 from streamsvc_kernels.cpu.numbers import Array, as_array
-from streamsvc_kernels.ops import PAGE_SIZE, Layers, Linear, SamplingState
+from streamsvc_kernels.ops import PAGE_SIZE, SamplingState
 
 MAX_NUMBA_ROWS = 64  # beyond this, oneDNN's blocked products are the faster
 
@@ -22,24 +21,24 @@ _FAST_TYPES = {torch.float32, *([torch.bfloat16] if torch.cpu._is_avx512_bf16_su
 numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
 
 
-def _as_tensor(array: Array, like: Tensor) -> Tensor:
-    return torch.from_numpy(array).view(like.dtype)
-
-
-def _or_empty(tensor: Tensor | None, like: Tensor, *shape: int) -> Array:
+def or_empty(tensor: Tensor | None, like: Tensor, *shape: int) -> Array:
     return as_array(like.new_empty(*shape, 0) if tensor is None else tensor)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(x) <= MAX_NUMBA_ROWS:
-        return _as_tensor(layer.linear(as_array(x), as_array(weight), _or_empty(bias, x)), x)
+        out = x.new_empty(len(x), len(weight))
+        batched.linear(as_array(x), as_array(weight), or_empty(bias, x), as_array(out))
+        return out
     if x.dtype in _FAST_TYPES:
         return F.linear(x, weight, bias)
     return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _as_tensor(layer.add_rms_norm(as_array(x), as_array(residual), as_array(weight), eps), x)
+    out = torch.empty_like(x)
+    batched.add_rms_norm(as_array(x), as_array(residual), as_array(weight), eps, as_array(out))
+    return out
 
 
 def rope_and_store(
@@ -52,14 +51,17 @@ def rope_and_store(
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    rest = map(as_array, (rotations, positions, slot_mapping, keys, values))
-    return _as_tensor(layer.rope_and_store(as_array(qkv), _or_empty(qk_norm, qkv, 2), eps, *rest), qkv)
+    _, groups, _, size = keys.shape
+    q = qkv.new_empty(len(qkv), qkv.shape[1] // size - 2 * groups, size)
+    rest = map(as_array, (rotations, positions, slot_mapping, keys, values, q))
+    batched.rope_and_store(as_array(qkv), or_empty(qk_norm, qkv, 2), eps, *rest)
+    return q
 
 
 def decode_attention(
     q: Tensor, keys: Tensor, values: Tensor, block_tables: Tensor, lengths: Tensor, window: int, out: Tensor
 ) -> None:
-    layer.decode_attention(*map(as_array, (q, keys, values, block_tables, lengths)), window, as_array(out))
+    batched.attention(*map(as_array, (q, keys, values, block_tables, lengths)), window, as_array(out))
 
 
 def prefill_attention(
@@ -95,34 +97,12 @@ def prefill_attention(
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    return _as_tensor(layer.silu_mul(as_array(gate_up)), gate_up)
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    batched.silu_mul(as_array(gate_up), as_array(out))
+    return out
 
 
 def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
-    return torch.from_numpy(sampling.sample(*map(as_array, (logits, seats, positions, *state))))
-
-
-class DecodeLayers:
-    """All layers of a decode step as one compiled call."""
-
-    def __init__(self, layers: Layers, eps: float, rotations: Tensor, windows: list[int]) -> None:
-        like, depth = layers.mlp_norm, len(windows)
-
-        def pair(linear: Linear) -> tuple[Array, Array]:
-            return as_array(linear.weight), _or_empty(linear.bias, like, depth)
-
-        weights = (
-            as_array(layers.attention_norm),
-            *pair(layers.qkv),
-            _or_empty(layers.qk_norm, like, depth, 2),
-            *pair(layers.output),
-            as_array(layers.mlp_norm),
-            *pair(layers.gate_up),
-            *pair(layers.down),
-        )
-        self._model = weights, eps, as_array(rotations), np.array(windows)
-
-    def __call__(self, x: Tensor, residual: Tensor, cache: Tensor, *indexes: Tensor) -> Tensor:
-        """`indexes` are the positions, slot mapping, block tables and lengths."""
-        rest = map(as_array, (cache, *indexes))
-        return _as_tensor(layer.decode_layers(as_array(x), as_array(residual), *self._model, *rest), x)
+    tokens = torch.empty(len(logits), dtype=torch.int32)
+    batched.sample(*map(as_array, (logits, seats, positions, *state, tokens)))
+    return tokens

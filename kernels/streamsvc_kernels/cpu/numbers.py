@@ -19,6 +19,7 @@ Array = NDArray[Any]
 # Sums may be reordered, so that they vectorise. Infinities must keep working: they mask logits.
 _OPTIONS = {"cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 serial = numba.njit(**_OPTIONS)
+inlined = numba.njit(forceinline=True, **_OPTIONS)
 parallel = numba.njit(parallel=True, **_OPTIONS)
 
 FLOAT, INT16, INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
@@ -76,3 +77,23 @@ def exp(x: np.float32) -> Any:
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = series * rest + np.float32(coefficient)
     return series * from_bits((np.int32(twos) + 127) << 23)
+
+
+@intrinsic
+def _maximum(_: Any, _a: Any, _b: Any) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        function = builder.module.declare_intrinsic(
+            "llvm.maxnum", [FLOAT], ir.FunctionType(FLOAT, [FLOAT] * 2)
+        )
+        return builder.call(function, args, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), build
+
+
+@inlined
+def largest(values: Array) -> Any:
+    """Like `values.max()`, but it vectorises."""
+    top = np.float32(-np.inf)
+    for i in range(len(values)):
+        top = _maximum(top, values[i])
+    return top

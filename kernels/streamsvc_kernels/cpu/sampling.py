@@ -1,10 +1,9 @@
 """Sampling in Numba, with no sort. It works in *depths*: a token's distance below the best logit."""
 
 import numpy as np
-from numba import prange
 
 from streamsvc_kernels import ops
-from streamsvc_kernels.cpu.numbers import Array, exp, from_bits, parallel, serial, widen
+from streamsvc_kernels.cpu.numbers import Array, exp, from_bits, largest, serial, widen
 
 _INFINITY_BITS = 0x7F800000
 
@@ -87,30 +86,20 @@ def _draw(scores: Array, best: int, settings: Array, key: int) -> int:
 
 
 @serial
-def _sample_row(logits: Array, settings: Array, counts: Array, bias: Array, seed: int, position: int) -> int:
+def sample(
+    logits: Array, seat: int, position: int, settings: Array, seeds: Array, counts: Array, bias: Array
+) -> int:
+    """One row's token."""
     scores = np.empty(len(logits), np.float32)
     for i in range(len(logits)):
         scores[i] = widen(logits[i])
-    if settings[ops.ADJUSTED]:
-        _adjust(scores, settings, counts, bias)
-    token, top = 0, scores[0]
+    if settings[seat, ops.ADJUSTED]:
+        _adjust(scores, settings[seat], counts[seat], bias[seat])
+    top, token = largest(scores), len(scores) - 1
     for i in range(len(scores)):
-        if scores[i] > top:
-            token, top = i, scores[i]
-    if settings[ops.TEMPERATURE] > 0:
-        token = _draw(scores, token, settings, _mix(_mix(_mix(seed) + (seed >> 32)) + position))
-    counts[token] += 2
+        token = min(token, i if scores[i] == top else len(scores))
+    if settings[seat, ops.TEMPERATURE] > 0:
+        seed = seeds[seat]
+        token = _draw(scores, token, settings[seat], _mix(_mix(_mix(seed) + (seed >> 32)) + position))
+    counts[seat, token] += 2
     return token
-
-
-@parallel
-def sample(
-    logits: Array, seats: Array, positions: Array, settings: Array, seeds: Array, counts: Array, bias: Array
-) -> Array:
-    tokens = np.empty(len(logits), np.int32)
-    for b in prange(len(logits)):
-        seat = seats[b]
-        tokens[b] = _sample_row(
-            logits[b], settings[seat], counts[seat], bias[seat], seeds[seat], positions[b]
-        )
-    return tokens

@@ -1,4 +1,4 @@
-"""The two inner loops of decoding, written as LLVM vectors.
+"""The inner loops of decoding, written as LLVM vectors.
 
 Numba's own vectoriser neither keeps a tile of sums in registers nor uses the bfloat16 dot product.
 LLVM lowers these 16-lane vectors to whatever the processor has: AVX-512, AVX2, SSE or NEON.
@@ -16,6 +16,7 @@ from streamsvc_kernels.cpu.numbers import FLOAT, INT16, INT32
 
 LANES = 16
 CHUNK = 2 * LANES  # elements read at a time: one 512-bit register of 16-bit values
+_READ_AHEAD = 2048  # bytes
 _FLOATS = ir.VectorType(FLOAT, LANES)
 
 
@@ -70,6 +71,11 @@ class _Vectors:
             return self.builder.load(pointer, align=2)
         return self.call(f"llvm.masked.load.v{CHUNK}{name}.p0", chunk, pointer, INT32(2), mask, chunk(None))
 
+    def prefetch(self, pointer: Any, ahead: Any) -> None:
+        """Start loading the line that is `ahead` bytes on into the second-level cache. It never faults."""
+        address = self.builder.gep(self.builder.bitcast(pointer, cgutils.voidptr_t), [ahead])
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+
     def widen(self, chunk: Any) -> Any:
         builder, floats = self.builder, ir.VectorType(FLOAT, CHUNK)
         if self.dtype == types.uint16:
@@ -113,7 +119,7 @@ class _Vectors:
 def dots(_: Any, a: Any, a_rows: Any, b: Any, b_rows: Any) -> Any:
     """The float32 dot products of some rows of `a` with some rows of `b`, as a flat tuple, `a` major.
 
-    The rows are tuples of indexes whose lengths multiply to 1, 2, 4, 8 or 16.
+    The rows are tuples of indexes whose lengths multiply to 1, 2, 4, 8 or 16. `b` is read ahead.
     """
     result = types.UniTuple(types.float32, len(a_rows) * len(b_rows))
 
@@ -127,6 +133,8 @@ def dots(_: Any, a: Any, a_rows: Any, b: Any, b_rows: Any) -> Any:
         ]
 
         def accumulate(offset: Any, mask: Any) -> None:
+            for _, y, _ in pairs[: len(b_rows)]:
+                vectors.prefetch(builder.gep(y, [offset]), offset.type(_READ_AHEAD))
             for x, y, sums in pairs:  # LLVM merges the repeated loads
                 chunks = vectors.load(x, offset, mask), vectors.load(y, offset, mask)
                 builder.store(vectors.add_products(builder.load(sums), *chunks), sums)
@@ -164,3 +172,16 @@ def add_weighted_rows(_: Any, total: Any, weights: Any, matrix: Any, _first: Any
         vectors.each_chunk(builder.extract_value(rows.shape, 1), accumulate)
 
     return types.void(total, weights, matrix, types.intp), build
+
+
+@intrinsic
+def prefetch(_: Any, array: Any) -> Any:
+    """Start loading a contiguous array into the second-level cache."""
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        view, vectors = context.make_array(array)(context, builder, args[0]), _Vectors(context, builder, None)
+        size = builder.mul(view.nitems, view.itemsize)
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
+            vectors.prefetch(view.data, offset)
+
+    return types.void(array), build
