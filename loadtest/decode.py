@@ -97,9 +97,7 @@ def main() -> None:
 
     started = time.perf_counter()
     with server(args.model) as (url, pid):
-        print(
-            f"ready in {time.perf_counter() - started:.1f} s; {resident_bytes(pid) / 1e9:.2f} GB resident"
-        )
+        print(f"ready in {time.perf_counter() - started:.1f} s; {resident_bytes(pid) / 1e9:.2f} GB resident")
         ours, theirs = [], []
         for _ in range(args.rounds + 1):  # the first round warms both up
             ours.append(decode_rate(url))
@@ -112,9 +110,7 @@ def main() -> None:
             print(f"llama-bench tg{TOKENS}: {median(theirs[1:]):.1f} tokens/s; median ratio {ratio:.2f}")
         for count in (1, 16):
             rates, waits = zip(*(chat_load(url, count) for _ in range(3)), strict=True)
-            print(
-                f"{count} at once: {median(rates):.0f} tokens/s, first token {median(waits) * 1e3:.0f} ms"
-            )
+            print(f"{count} at once: {median(rates):.0f} tokens/s, first token {median(waits) * 1e3:.0f} ms")
         print(f"afterwards {resident_bytes(pid) / 1e9:.2f} GB resident")
 
 

@@ -55,6 +55,8 @@ class Model:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # transformers has no one type for a broken or absent file
             raise LoadError(f"can't load the tokenizer of {self.name}: {_first_line(error)}") from None
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise LoadError(f"the tokenizer of {self.name} is not supported: it has no tokenizer.json")
         # A multimodal checkpoint may keep its template in its processor's file.
         found = source or tokenizer.chat_template or self._read("chat_template.json").get("chat_template")
         sources: Json = found if isinstance(found, dict) else {"default": found}

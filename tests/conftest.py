@@ -6,6 +6,7 @@ import uvloop
 
 from streamsvc.model import Model
 from tests import trained
+from tests.families import Family
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,3 +35,8 @@ def smollm():
     if not model.has_weights():
         model.fetch_weights()
     return model.folder
+
+
+@pytest.fixture
+def family(request):
+    return Family(request.param)

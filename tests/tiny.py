@@ -67,7 +67,8 @@ def write_tokenizer(folder, special, added=(), template=None):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=special[0], eos_token=special[1])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
+    stops = [tokenizer.vocab[token] for token in special if token in (special[1], "<|endoftext|>")]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     return tokenizer
 
 

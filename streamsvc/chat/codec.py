@@ -7,12 +7,11 @@ from streamsvc.chat import detection
 from streamsvc.chat.encoder import Encoder
 from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.parser import Parser, Prompt
-from streamsvc.chat.repairs import Repairs
+from streamsvc.chat.probing import probe
 from streamsvc.chat.standins import StandIns
 from streamsvc.chat.template import Template
 from streamsvc.chat.vocabulary import Vocabulary
-from streamsvc.protocol.errors import LoadError
-from streamsvc.protocol.request import Json, Request
+from streamsvc.protocol.request import Request
 
 
 class Codec:
@@ -27,42 +26,33 @@ class Codec:
         format: str | None = None,
         reasoning_in_content: bool = False,
     ) -> None:
-        def reference(
-            source: str, messages: list[Json], tools: list[Json], variables: Json, open_turn: bool
-        ) -> Any:
-            given = {"chat_template": source, "add_generation_prompt": open_turn, "return_dict": False}
-            return tokenizer.apply_chat_template(messages, tools or None, **given, **variables)
-
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise LoadError(
-                "the model's tokenizer is not one of the tokenizers library's (no tokenizer.json)"
-            )
         self.vocabulary = vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        named = detection.named_format(format, vocabulary) if format else None
         stand_ins = StandIns(tokenizer.backend_tokenizer, vocabulary.control)
-        special = {
-            name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)
-        }
-        names = ["default", "tool_use"] if "tool_use" in sources else ["default"]
-        templates = [Template(sources[name], stand_ins, special) for name in names]
-        for template in templates:
-            detection.check_against_reference(template, vocabulary, reference)
-        repairs = [Repairs(template) for template in templates]
 
-        if format:
-            self.format = detection.named_format(format, vocabulary)
-            reads_calls = self.format.call is not None
+        def checked(source: str) -> Template:
+            template = Template(source, stand_ins, tokenizer.special_tokens_map)
+            detection.check_against_reference(template, vocabulary, tokenizer)
+            return template
+
+        chat = checked(sources["default"])
+        tool_use = checked(sources["tool_use"]) if "tool_use" in sources else chat
+        repairs = probe(tool_use, with_tools=True)
+        if named:
+            self.format, reads_calls = named, named.call is not None
         else:
-            self.format, reads_calls = detection.detect_format(templates[-1], repairs[-1], vocabulary)
-        turn_ends = detection.end_of_turn(templates[0], Lexicon(vocabulary, self.format))
-        self._lexicon = Lexicon(vocabulary, self.format, {*stop_ids, *turn_ends})
-        self.stop_ids = self._lexicon.stop_ids
-        self._encoders = [
-            Encoder(*pair, self._lexicon, reads_calls=reads_calls, reasoning_in_content=reasoning_in_content)
-            for pair in zip(templates, repairs, strict=True)
-        ]
+            self.format, reads_calls = detection.detect_format(tool_use, repairs, vocabulary)
+
+        self._lexicon = lexicon = Lexicon(
+            vocabulary, self.format, {*stop_ids, *detection.end_of_turn(chat, self.format)}
+        )
+        self.stop_ids = lexicon.stop_ids
+        options = {"reads_calls": reads_calls, "reasoning_in_content": reasoning_in_content}
+        self._chat = Encoder(chat, probe(chat, with_tools=False), lexicon, **options)
+        self._tool_use = Encoder(tool_use, repairs, lexicon, **options)
 
     def encode(self, request: Request) -> Prompt:
-        return self._encoders[-1 if request.tools else 0].encode(request)
+        return (self._tool_use if request.tools else self._chat).encode(request)
 
     def parser(self, prompt: Prompt, id: str = "", model: str = "") -> Parser:
         return Parser(self._lexicon, prompt, id, model)

@@ -1,7 +1,8 @@
 """What is learnt about a model at load, from its vocabulary and template and never from its name."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from streamsvc.chat import samples
 from streamsvc.chat.encoder import thinking_switches
@@ -18,9 +19,6 @@ from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.errors import LoadError, RequestError
 from streamsvc.protocol.request import Json, Request
 
-# transformers' ids for a template, messages, tools, variables, and whether to open a turn.
-Reference = Callable[[str, list[Json], list[Json], Json, bool], list[int]]
-
 
 def _trials() -> Iterator[tuple[list[Json], list[Json], Json, bool]]:
     thought = with_reasoning(ANSWER, samples.REASONING)
@@ -34,14 +32,17 @@ def _trials() -> Iterator[tuple[list[Json], list[Json], Json, bool]]:
             yield [QUESTION, call, RESULT, ANSWER, FOLLOW_UP], [samples.tool()], variables, True
 
 
-def check_against_reference(template: Template, vocabulary: Vocabulary, reference: Reference) -> None:
+def check_against_reference(template: Template, vocabulary: Vocabulary, tokenizer: Any) -> None:
     """Refuse a template whose marked form writes other ids: marking missed a token that it builds."""
     failures = []
     trials = list(_trials())
     for messages, tools, variables, open_turn in trials:
         for _attempt in range(2):  # the template may print the time, which may have moved on
             try:
-                expected = reference(template.source, messages, tools, variables, open_turn)
+                options = {"chat_template": template.source, "add_generation_prompt": open_turn, **variables}
+                expected = tokenizer.apply_chat_template(
+                    messages, tools or None, return_dict=False, **options
+                )
             except Exception as error:
                 failures.append(error)
                 break
@@ -81,10 +82,10 @@ def detect_format(template: Template, repairs: Repairs, vocabulary: Vocabulary) 
     """
     candidates = [format for format in FORMATS.values() if not _missing_markers(format, vocabulary)]
     callers = [format for format in candidates if format.call]
-    if repairs.shows_calls:
+    if repairs.calls:
         tools = [samples.tool()]
         prompt = _ids(template, [QUESTION], tools)
-        whole = _ids(template, repairs.messages([QUESTION, CALL, RESULT]), tools)
+        whole = _ids(template, repairs.to_messages([QUESTION, CALL, RESULT]), tools)
         shared = _shared(prompt, whole)
         for format in callers:
             parser = Parser(Lexicon(vocabulary, format), Prompt(whole[:shared], Request([QUESTION], tools)))
@@ -105,15 +106,17 @@ def detect_format(template: Template, repairs: Repairs, vocabulary: Vocabulary) 
     ), False
 
 
-def end_of_turn(template: Template, lexicon: Lexicon) -> set[int]:
+def end_of_turn(template: Template, format: Format) -> list[int]:
     """The token that the template ends an answer with. Generation configs have been known to lack it."""
-    stand_ins = template.stand_ins
     try:
         text = template.render([QUESTION, ANSWER, FOLLOW_UP], [], {})
     except RequestError:
-        return set()
-    following = stand_ins.encode(text.partition(ANSWER["content"])[2].lstrip())[:1]
-    return {id for id in following if id in lexicon.markers and lexicon.markers[id].role is Role.FOREIGN}
+        return []
+    following, stand_ins = text.partition(ANSWER["content"])[2].lstrip(), template.stand_ins
+    others = stand_ins.of.keys() - {marker.spelling for marker in format.markers + format.optional}
+    return stand_ins.encode(
+        next((stand_ins.of[t] for t in others if following.startswith(stand_ins.of[t])), "")
+    )
 
 
 def _missing_markers(format: Format, vocabulary: Vocabulary) -> list[str]:

@@ -45,14 +45,14 @@ class Encoder:
         variables = thinking_switches(effort != "none") | {"reasoning_effort": effort} if effort else {}
         variables |= request.chat_template_kwargs
         messages = normalise(request.messages, self._reasoning_block)
-        tools = self._repairs.tools(request.tools)
+        tools = self._repairs.to_tools(request.tools)
 
         if request.continue_final_message:
             text = self._continued(request, messages, tools, variables)
         else:
             open_turn = request.add_generation_prompt is not False
             text = self._template.render(
-                self._repairs.messages(messages), tools, variables, open_turn=open_turn
+                self._repairs.to_messages(messages), tools, variables, open_turn=open_turn
             )
         ids = self._encode(text)
 
@@ -74,7 +74,7 @@ class Encoder:
         return stand_ins.encode(text.replace(stand_ins.tag, ""))
 
     def _check_tools_work(self) -> None:
-        if not self._repairs.shows_tools:
+        if not self._repairs.tools:
             problem = (
                 "the chat template ignores `tools`; serve the model with a --chat-template that shows them"
             )
@@ -98,7 +98,7 @@ class Encoder:
 
         def render(*last: Json, switches: Json = variables) -> str:
             return self._template.render(
-                self._repairs.messages([*history, *last]), tools, switches, open_turn=not last
+                self._repairs.to_messages([*history, *last]), tools, switches, open_turn=not last
             )
 
         if reasoning and end not in (text := render(with_reasoning(last, f"{reasoning}{end} "))):

@@ -1,91 +1,82 @@
 """Reshapes a conversation where its template would raise on it, lose text from it or leave no turn open.
 
-Nothing here knows a model. What a template can take is learnt at load, by rendering samples, and a
-shape that it can take is left alone: such a conversation gets the reference's ids.
+A shape that the template can take is left alone, so such a conversation gets the reference's ids.
 """
 
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import groupby, product
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
-from streamsvc.chat import samples
 from streamsvc.chat.history import as_object, merged, paragraphs, reasoning_of, with_reasoning
-from streamsvc.chat.samples import ANSWER, ARGUMENTS, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
-from streamsvc.chat.template import Template
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
-# What follows a call and its results. Templates treat the text beside the call differently in each case.
-_Stage = Literal["open", "answered", "past"]
-_SEQUELS: dict[_Stage, list[Json]] = {"open": [], "answered": [ANSWER], "past": [ANSWER, FOLLOW_UP]}
+# A preface is the text beside a call. What a template does with it depends on what follows the results:
+# nothing yet, an answer, or a later user message.
+Stage = Literal["open", "answered", "past"]
+Preface = Callable[[Json], list[Json]]
 
-_SCHEMA_KEYWORDS = ("type", "description", "properties", "required", "nullable", "items", "enum")
 
-
-def _preface_kept(message: Json) -> list[Json]:
+def preface_kept(message: Json) -> list[Json]:
     return [message]
 
 
-def _preface_as_reasoning(message: Json) -> list[Json]:
+def preface_as_reasoning(message: Json) -> list[Json]:
     return [with_reasoning(message, paragraphs(reasoning_of(message), message["content"])) | {"content": ""}]
 
 
-def _preface_apart(message: Json) -> list[Json]:
+def preface_apart(message: Json) -> list[Json]:
     return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
 
 
+def preface_refused(message: Json) -> list[Json]:
+    problem = "the chat template has no place for text beside a tool call; see --chat-template"
+    raise RequestError(problem, code="template_error", param="messages")
+
+
+@dataclass(frozen=True)
 class Repairs:
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        text = json.dumps(ARGUMENTS)
-        from_object, from_text = (
-            self._render([QUESTION, samples.calling(a), RESULT]) for a in (ARGUMENTS, text)
-        )
-        self._takes_objects = bool(from_object) and repr(ARGUMENTS) not in from_object
-        self._takes_text = from_text == from_object or not self._takes_objects
+    """What one template can take. The defaults describe one that needs no repair."""
 
-        self.shows_tools = samples.TOOL_NAME in self._render([QUESTION])
-        self.shows_calls = self._shows([QUESTION, CALL, RESULT], "Siskin")
-        self._shows_results = self._shows([QUESTION, CALL if self.shows_calls else ANSWER, RESULT], "Teal")
-        self._shows_stray_results = self._shows([QUESTION, ANSWER, RESULT], "Teal")
-        self._shows_system = self._shows([SYSTEM, QUESTION], "Kestrel", tools=False)
-        self._shows_late_system = self._shows(
-            [QUESTION, ANSWER, SYSTEM, FOLLOW_UP], "Merlin", "Kestrel", tools=False
-        )
-        self._takes_runs = self._shows([QUESTION, FOLLOW_UP], "Lapwing", "Nuthatch", tools=False)
-        twice = [samples.calling(ARGUMENTS, {"place": "Twite"}), RESULT, samples.result("Vireo", 1)]
-        self._shows_parallel_calls = self._shows([QUESTION, *twice], "Twite", "Vireo")
-        self._prefaces = {case: self._find_preface(*case) for case in product(_SEQUELS, (False, True))}
-        lost = {
-            name for name in ("place", *_SCHEMA_KEYWORDS) if "Redstart" not in self._render([QUESTION], name)
-        }
-        self._lost_parameters = set() if "place" in lost else lost
+    object_arguments: bool = True
+    text_arguments: bool = True
+    tools: bool = True
+    calls: bool = True
+    parallel_calls: bool = True
+    results: bool = True
+    stray_results: bool = True  # that follow no call
+    system: bool = True
+    late_system: bool = True
+    repeated_roles: bool = True
+    prefaces: dict[tuple[Stage, bool], Preface] = field(default_factory=dict)  # True: beside reasoning
+    parameter_names: dict[str, str] = field(default_factory=dict)  # disguises for those it would leave out
 
-    def messages(self, messages: list[Json]) -> list[Json]:
+    def to_messages(self, messages: list[Json]) -> list[Json]:
         """Takes a normalised conversation."""
         messages = list(self._roles(messages))
-        if not self._takes_runs:
+        if not self.repeated_roles:
             messages = list(_alternating(messages))
-        messages = self._calls(messages)
-        if not self._shows_parallel_calls:
+        messages = self._prefaces(messages)
+        if not self.parallel_calls:
             messages = list(_one_call_each(messages))
-        return [self._arguments(message) for message in messages]
+        return [
+            message | {"tool_calls": list(map(self._call, message["tool_calls"]))}
+            if "tool_calls" in message
+            else message
+            for message in messages
+        ]
 
-    def tools(self, value: Any) -> Any:
-        """Tags the parameters that the template would take for schema keywords and leave out."""
-        if not self._lost_parameters or not isinstance(value, dict | list):
+    def to_tools(self, value: Any) -> Any:
+        if not self.parameter_names or not isinstance(value, dict | list):
             return value
         if isinstance(value, list):
-            return [self.tools(item) for item in value]
-        schema = {key: self.tools(item) for key, item in value.items()}
-        if isinstance(properties := value.get("properties"), dict):
-            tag = self._template.stand_ins.tag
-            schema["properties"] = {
-                name + tag * (name in self._lost_parameters): self.tools(item)
-                for name, item in properties.items()
-            }
+            return [self.to_tools(item) for item in value]
+        schema = {key: self.to_tools(item) for key, item in value.items()}
+        if isinstance(properties := schema.get("properties"), dict):
+            schema["properties"] = {self.parameter_names.get(name, name): p for name, p in properties.items()}
         return schema
 
     def _roles(self, messages: list[Json]) -> Iterator[Json]:
@@ -94,86 +85,48 @@ class Repairs:
         for index, message in enumerate(messages):
             match message["role"]:
                 case "system":
-                    shown = self._shows_late_system if index else self._shows_system
+                    shown = self.late_system if index else self.system
                 case "tool":
-                    shown = self._shows_results and (after_call or self._shows_stray_results)
+                    shown = self.results and (after_call or self.stray_results)
                 case _:
                     shown = True
-            if "tool_calls" in message and not self.shows_calls:
+            if "tool_calls" in message and not self.calls:
                 message = _calls_as_text(message)
             after_call = "tool_calls" in message or (after_call and message["role"] == "tool")
             yield message if shown else {"role": "user", "content": message["content"]}
 
-    def _calls(self, messages: list[Json]) -> list[Json]:
-        repaired: list[Json] = []
-        stage: _Stage = "open"
+    def _prefaces(self, messages: list[Json]) -> list[Json]:
+        backwards: list[Json] = []
+        stage: Stage = "open"
         for message in reversed(messages):
             if "tool_calls" in message and message["content"]:
-                repaired += reversed(self._prefaces[stage, bool(reasoning_of(message))](message))
+                repair = self.prefaces.get((stage, bool(reasoning_of(message))), preface_kept)
+                backwards += reversed(repair(message))
                 continue
-            repaired.append(message)
+            backwards.append(message)
             if message["role"] == "user":
                 stage = "past"
             elif message["role"] == "assistant" and "tool_calls" not in message and stage == "open":
                 stage = "answered"
-        return repaired[::-1]
+        return backwards[::-1]
 
-    def _arguments(self, message: Json) -> Json:
-        def convert(function: Json) -> Json:
-            given = function["arguments"]
-            if isinstance(given, str):
-                return function if self._takes_text else function | {"arguments": as_object(given)}
-            return (
-                function
-                if self._takes_objects
-                else function | {"arguments": json.dumps(given, ensure_ascii=False)}
-            )
-
-        if "tool_calls" not in message:
-            return message
-        return message | {
-            "tool_calls": [call | {"function": convert(call["function"])} for call in message["tool_calls"]]
-        }
-
-    def _find_preface(self, stage: _Stage, reasoned: bool) -> Callable[[Json], list[Json]]:
-        """The least change that keeps the text beside a call, and in the current turn keeps its place."""
-        message = (with_reasoning(CALL, samples.REASONING) if reasoned else CALL) | {
-            "content": samples.PREFACE
-        }
-        words = [samples.PREFACE] if stage == "past" else [samples.PREFACE, "Teal"]
-        for repair in (_preface_kept, _preface_as_reasoning, _preface_apart):
-            if self._shows([QUESTION, *repair(message), RESULT, *_SEQUELS[stage]], *words):
-                return repair
-        return _refuse_preface
-
-    def _shows(self, messages: list[Json], *words: str, tools: bool = True) -> bool:
-        """Whether the conversation renders, with these words in this order."""
-        text = self._render([self._arguments(message) for message in messages], "place" if tools else None)
-        places = [text.find(word) for word in words]
-        return -1 not in places and places == sorted(places)
-
-    def _render(self, messages: list[Json], parameter: str | None = "place") -> str:
-        try:
-            return self._template.render(messages, [samples.tool(parameter)] if parameter else [], {})
-        except RequestError:
-            return ""
-
-
-def _refuse_preface(message: Json) -> list[Json]:
-    problem = (
-        "the chat template has no place for an assistant's text beside its tool calls; see --chat-template"
-    )
-    raise RequestError(problem, code="template_error", param="messages")
+    def _call(self, call: Json) -> Json:
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, str) and not self.text_arguments:
+            arguments = as_object(arguments)
+        elif isinstance(arguments, dict) and not self.object_arguments:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _calls_as_text(message: Json) -> Json:
     functions = [call["function"] for call in message["tool_calls"]]
     calls = [
-        json.dumps({"name": f["name"], "arguments": as_object(f["arguments"])}, ensure_ascii=False)
-        for f in functions
+        {"name": function["name"], "arguments": as_object(function["arguments"])} for function in functions
     ]
+    texts = [json.dumps(call, ensure_ascii=False) for call in calls]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": paragraphs(message["content"], *calls)}
+    return rest | {"content": paragraphs(message["content"], *texts)}
 
 
 def _alternating(messages: list[Json]) -> Iterator[Json]:
@@ -198,9 +151,5 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
             if rest and rest[0]["role"] == "tool":
                 # Results are in call order. The next is this call's, unless it names a later one.
                 named = rest[0].get("tool_call_id")
-                if (
-                    named == call.get("id")
-                    or named is None
-                    or all(named != later.get("id") for later in calls)
-                ):
+                if named in (None, call.get("id")) or all(named != later.get("id") for later in calls):
                     yield rest.popleft()

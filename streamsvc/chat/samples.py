@@ -10,7 +10,6 @@ QUESTION: Json = {"role": "user", "content": "Lapwing"}
 ANSWER: Json = {"role": "assistant", "content": "Merlin"}
 FOLLOW_UP: Json = {"role": "user", "content": "Nuthatch"}
 REASONING = "Osprey"
-PREFACE = "Petrel"
 TOOL_NAME = "find_quail"
 
 

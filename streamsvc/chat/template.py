@@ -78,7 +78,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class Template:
-    def __init__(self, source: str, stand_ins: StandIns, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, stand_ins: StandIns, special_tokens: Json) -> None:
         sandbox = _Sandbox()
         try:
             tree = mark_template(sandbox.parse(source), stand_ins)
@@ -87,7 +87,9 @@ class Template:
             problem = stand_ins.unmark(str(error.message))
             raise LoadError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from None
         self.source, self.stand_ins = source, stand_ins
-        self._tokens = {name: stand_ins.mark(token) for name, token in special_tokens.items()}
+        self._tokens = {
+            name: stand_ins.mark(token) for name, token in special_tokens.items() if isinstance(token, str)
+        }
         self._reserved = {
             *("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"),
             *("bos_token", "eos_token", "pad_token", "unk_token", *special_tokens, *sandbox.globals),

@@ -157,8 +157,10 @@ class Turn:
         if tape.cut:
             yield from tape.take(None)  # what is left is a scrap of the call's syntax, and not text
             return True
+        if isinstance(following, Marker):
+            yield from tape.take(SPACE)
         if closed:
-            yield from tape.accept(following)
+            tape.skip()
         self._owed_closer = not closed
         call.finish()
         return True

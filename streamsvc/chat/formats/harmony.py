@@ -48,7 +48,8 @@ def _header(tape: Tape) -> Reads[Header]:
 
 FORMAT = Format(
     "harmony",
-    (_START, _END, _CHANNEL, _CONSTRAIN, _MESSAGE),
+    (_START, _END, _CHANNEL, _MESSAGE),
+    optional=(_CONSTRAIN,),
     stops=("<|return|>", "<|call|>", "<|endoftext|>"),
     call=json_text.body,
     header=_header,

@@ -1,0 +1,89 @@
+"""Helpers for reading a model's output in tests."""
+
+import json
+
+from msgspec.structs import replace
+
+from streamsvc import ToolCall
+from streamsvc.chat.parser import Prompt
+from streamsvc.protocol.request import parse_request
+from tests.families import tool, user
+
+STOP = {
+    "plain": "<|endoftext|>",
+    "qwen3": "<|im_end|>",
+    "qwen3-xml": "<|im_end|>",
+    "glm": "<|observation|>",
+    "gemma4": "<|tool_response>",
+    "harmony": "<|return|>",
+    "deepseek": "<｜end▁of▁sentence｜>",
+    "llama3": "<|eot_id|>",
+}
+CALLERS = [name for name in STOP if name != "plain"]
+
+# Each format's way to call get_weather(city="Paris", days=2), to think, and to answer.
+CALL = {
+    "qwen3": '⟦<tool_call>⟧\n{"name": "get_weather", "arguments": {"city": "Paris", "days": 2}}\n'
+    "⟦</tool_call>⟧",
+    "qwen3-xml": "⟦<tool_call>⟧\n<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n⟦</tool_call>⟧",
+    "glm": "⟦<tool_call>⟧get_weather⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧Paris⟦</arg_value>⟧"
+    "⟦<arg_key>⟧days⟦</arg_key>⟧⟦<arg_value>⟧2⟦</arg_value>⟧⟦</tool_call>⟧",
+    "gemma4": '⟦<|tool_call>⟧call:get_weather{city:⟦<|"|>⟧Paris⟦<|"|>⟧,days:2}⟦<tool_call|>⟧',
+    "harmony": "⟦<|channel|>⟧commentary to=functions.get_weather ⟦<|constrain|>⟧json⟦<|message|>⟧"
+    '{"city": "Paris", "days": 2}',
+    "deepseek": "⟦<｜tool▁calls▁begin｜>⟧⟦<｜tool▁call▁begin｜>⟧get_weather⟦<｜tool▁sep｜>⟧"
+    '{"city": "Paris", "days": 2}⟦<｜tool▁call▁end｜>⟧⟦<｜tool▁calls▁end｜>⟧',
+    "llama3": '{"name": "get_weather", "parameters": {"city": "Paris", "days": 2}}',
+}
+THINK = {
+    "qwen3": "⟦<think>⟧\n{}\n⟦</think>⟧\n\n",
+    "qwen3-xml": "⟦<think>⟧\n{}\n⟦</think>⟧\n\n",
+    "glm": "⟦<think>⟧{}⟦</think>⟧",
+    "deepseek": "⟦<think>⟧{}⟦</think>⟧",
+    "gemma4": "⟦<|channel>⟧thought\n{}\n⟦<channel|>⟧",
+    "harmony": "⟦<|channel|>⟧analysis⟦<|message|>⟧{}⟦<|end|>⟧⟦<|start|>⟧assistant",
+}
+WEATHER = ("get_weather", {"city": "Paris", "days": 2})
+
+
+def answer(family, text):
+    return ("⟦<|channel|>⟧final⟦<|message|>⟧" if family.format == "harmony" else "") + text
+
+
+def bare_prompt(family, **request):
+    """A prompt that opens no reasoning. It skips the encoder, so that any template's model may have tools."""
+    ids = family.ids("⟦<|start|>⟧assistant" if family.format == "harmony" else "")
+    return Prompt(ids, parse_request({"messages": [user("Hi")], "tools": [tool()]} | request))
+
+
+def frames_of(family, prompt, chunks, reason="length"):
+    parser = family.codec.parser(prompt)
+    return [frame for chunk in chunks for frame in parser.feed(chunk)] + parser.finish(reason)
+
+
+def anonymous(value):
+    """A reply or frame without its random call ids."""
+    if hasattr(value, "tool_calls"):
+        return replace(value, tool_calls=[replace(call, id="") for call in value.tool_calls])
+    return replace(value, call_id="") if isinstance(value, ToolCall) else value
+
+
+def summary(reply):
+    """Reasoning, content and calls. A whole call's arguments are parsed, and any other's are left as text."""
+    calls = [
+        (call.name, json.loads(call.arguments) if call.complete else call.arguments)
+        for call in reply.tool_calls
+    ]
+    return reply.reasoning, reply.content, calls
+
+
+def read(family, marked, *, stop=True, prompt=None, **request):
+    """The reply, checked to be the same whether the text comes in its natural tokens or letter by letter."""
+    prompt = prompt or bare_prompt(family, **request)
+    marked += f"⟦{STOP[family.format]}⟧" if stop else ""
+    reply = family.codec.parse(prompt, family.ids(marked))
+    if family.name != "phi3":  # which puts a space before every piece
+        spelled = family.codec.parse(prompt, family.ids(marked, by_letter=True))
+        assert (summary(spelled), spelled.finish_reason) == (summary(reply), reply.finish_reason)
+    return reply

@@ -1,0 +1,61 @@
+"""A real server on loopback, over a scripted backend."""
+
+import asyncio
+import http.client
+import json
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from streamsvc.pipeline import Pipeline
+from streamsvc.server.port import listen
+from streamsvc.server.routes import App
+from tests.families import Family
+from tests.scripted import ScriptedBackend
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def scripted_pipeline(marked, family="tiny-qwen3", defaults=None, **options):
+    family = Family(family)
+    return Pipeline(
+        "tiny", family.codec._codec, ScriptedBackend(family.ids(marked), **options), defaults or {}
+    )
+
+
+@asynccontextmanager
+async def serving(marked="Hello⟦<|im_end|>⟧", *, app=None, **options):
+    app = app or App()
+    app.pipeline = scripted_pipeline(marked, **options)
+    async with listen(app, "127.0.0.1", 0) as port:
+        url = f"ws://127.0.0.1:{port}/v1/stream"
+        yield SimpleNamespace(port=port, url=url, app=app, backend=app.pipeline.backend)
+
+
+def fetch(port, method, path, body=None, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    try:
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+        response = connection.getresponse()
+        return response.status, json.loads(response.read() or "null")
+    finally:
+        connection.close()
+
+
+async def request(server, *args, **options):
+    return await asyncio.to_thread(fetch, server.port, *args, **options)
+
+
+def generate(id="a", **fields):
+    return json.dumps({"type": "generate", "id": id, "messages": HELLO} | fields)
+
+
+async def until_end(socket, decode=json.loads, ends=1):
+    frames = []
+    while sum(frame["type"] in ("done", "error") for frame in frames) < ends:
+        frames.append(decode(await socket.recv()))
+    return frames
+
+
+async def eventually(condition):
+    while not condition():  # noqa: ASYNC110 (the test's own time limit ends this)
+        await asyncio.sleep(0.005)
