@@ -83,7 +83,9 @@ def main() -> None:
         call = {"function": {"name": "write", "arguments": {"text": text}}}
         fields: dict[str, Json] = {"reasoning": {"reasoning": text}, "answer": {"content": text}}
         print(f"{model} ({codec.format})")
-        for name, message in (fields | {"argument": {"tool_calls": [call]}}).items():
+        if codec.format != "plain":
+            fields["argument"] = {"tool_calls": [call]}
+        for name, message in fields.items():
             with suppress(LookupError):
                 print(
                     "  parse {:9}  {:.2f} µs at token 100, {:.2f} µs at token 100,000".format(

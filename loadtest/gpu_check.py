@@ -67,9 +67,8 @@ def _measure(name: str, device: torch.device, batches: list[int], long_prompt: i
         f"Qwen3-{name} shape: ready in {time.perf_counter() - start:.0f} s, {size / 1e9:.1f} GB read a step"
     )
     _run(engine, 1, long_prompt, 2, Sampling())
-    print(
-        f"  prefill of {long_prompt}: {long_prompt / _run(engine, 1, long_prompt, 1, Sampling())[0]:,.0f} tokens/s"
-    )
+    prefill, _ = _run(engine, 1, long_prompt, 1, Sampling())
+    print(f"  prefill of {long_prompt}: {long_prompt / prefill:,.0f} tokens/s")
     for batch in batches:
         for label, sampling in SAMPLINGS.items():
             _, step = _run(engine, batch, TOKENS, TOKENS, sampling)

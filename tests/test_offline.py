@@ -94,11 +94,11 @@ def test_bad_options(trained_folder, options, cause):
 
 def test_a_script_needs_no_main_guard_and_no_close(trained_folder, tmp_path):
     script = tmp_path / "script.py"
-    script.write_text(
-        f"from streamsvc import LLM\nllm = LLM({str(trained_folder)!r})\n"
-        f"print(llm.chat({trained.GREETING}).content)"
+    program = f"import sys, streamsvc\nprint(streamsvc.LLM(sys.argv[1]).chat({trained.GREETING}).content)"
+    script.write_text(program)
+    result = subprocess.run(
+        [sys.executable, script, trained_folder], capture_output=True, text=True, timeout=200
     )
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
     assert (result.stdout, result.stderr) == ("Hello. It is sunny.\n", "")
 
 

@@ -34,7 +34,7 @@ def _until(literal: str) -> re.Pattern[str]:
     first, rest = re.escape(literal[0]), ""
     for char in reversed(literal[1:]):
         rest = rf"(?:\Z|{re.escape(char)}{rest})"
-    return re.compile(f"(?:[^{first}]+|{first}(?!{rest}))*")
+    return re.compile(f"[^{first}]*+(?:{first}(?!{rest})[^{first}]*+)*+")
 
 
 class Turn:

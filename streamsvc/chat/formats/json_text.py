@@ -2,12 +2,13 @@
 
 import json
 import re
+from json.encoder import encode_basestring
 
 from streamsvc.chat.call import Call
 from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape
 from streamsvc.protocol.text import well_formed
 
-_IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*', re.DOTALL)
+_IN_STRING = re.compile(r'[^"\\]*+(?:\\.[^"\\]*+)*+', re.DOTALL)
 _IN_CONTAINER = re.compile(r'[^"{}\[\]]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 
@@ -16,7 +17,7 @@ _BOOKKEEPING_KEYS = ("type", "id")
 
 
 def escape(text: str) -> str:
-    return json.encoder.encode_basestring(text)[1:-1]
+    return encode_basestring(text)[1:-1]
 
 
 def string(tape: Tape, call: Call, sink: Sink) -> Reads[bool]:

@@ -12,14 +12,14 @@ from streamsvc.chat.formats.untyped import Arguments
 from streamsvc.chat.tape import STOP, Reads, Tape
 
 _IN_TAG = re.compile(r"[^>\n]*")
-_IN_VALUE = re.compile(r"(?:[^\n<]+|\n(?=[^<]|<[^/])|<(?=[^/]))*")  # stops at what may be `\n</` or `</`
+_IN_VALUE = re.compile(r"[^<]*+(?:<(?=[^/])[^<]*+)*+")  # stops at what may be `</`
 
 
 def _call(tape: Tape, call: Call) -> Reads[None]:
     name = yield from _tag(tape, "<function=")
     if name is None or not call.begin(name):
         return
-    arguments = Arguments(call)
+    arguments = Arguments(call, newline_ends_values=True)
     while (key := (yield from _tag(tape, "<parameter="))) is not None:
         arguments.key(key)
         if (yield from tape.peek()) == "\n":
@@ -43,10 +43,6 @@ def _tag(tape: Tape, opening: str) -> Reads[str | None]:
 
 def _value_closer(tape: Tape) -> Reads[bool]:
     """A value may hold `</parameter>`, so it counts only before the next parameter or the function's end."""
-    if (yield from tape.peek()) == "\n":
-        tape.skip()
-    if (yield from tape.peek()) != "<":
-        return False
     closed = yield from tape.accept("</parameter>")
     end = tape.tell()
     if (yield from tape.accept("</function>")):

@@ -81,8 +81,9 @@ def allowed_types(parameters: Json, key: str) -> set[str]:
 class Arguments:
     """A JSON object, written a member at a time. Strings stream; other values wait to be converted."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, *, newline_ends_values: bool = False) -> None:
+        self._call, self._newline_ends_values = call, newline_ends_values
+        self._newline = ""  # held back, since it is framing if the value's closer follows
         self._opening = "{"
         self._types: set[str] = set()
         self._held: list[str] | None = None  # None once the value is known to be a string
@@ -91,26 +92,30 @@ class Arguments:
         self._call.write(f'{self._opening}"{escape(key)}": ')
         self._opening = ", "
         self._types = allowed_types(self._call.tools.get(self._call.name or "", {}), key) or {"string"}
-        self._held = []
+        self._held, self._newline = [], ""
 
-    def text(self, text: str) -> None:
+    def _text(self, text: str) -> None:
+        if self._newline:
+            text, self._newline = "\n" + text, ""
+        if self._newline_ends_values and text[-1] == "\n":
+            text, self._newline = text[:-1], "\n"
         if self._held is None:
             self._call.write(escape(text))
             return
         self._held.append(text)
         if "string" in self._types and not any(null.startswith("".join(self._held)) for null in _NULLS):
-            self.as_string()
+            self._as_string()
 
-    def end_value(self) -> None:
+    def _end_value(self) -> None:
         if self._held is not None:
             literal = as_json("".join(self._held))
             if literal and literal[1] in self._types - {"string"}:
                 self._call.write(literal[0])
                 return
-        self.as_string()
+        self._as_string()
         self._call.write('"')
 
-    def as_string(self) -> None:
+    def _as_string(self) -> None:
         if self._held is not None:
             self._call.write('"' + escape("".join(self._held)))
             self._held = None
@@ -122,11 +127,11 @@ class Arguments:
         self, tape: Tape, run: re.Pattern[str] | None, closer: Callable[[Tape], Reads[bool]]
     ) -> Reads[bool]:
         """Read a value and its closer, which is tried wherever `run` stops. False if the call ends first."""
-        if not (yield from text_until(tape, self._call, run, closer, self.text)):
+        if not (yield from text_until(tape, self._call, run, closer, self._text)):
             if not tape.cut:
-                self.as_string()
+                self._as_string()
             return False
-        self.end_value()
+        self._end_value()
         return True
 
 
