@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors: the CPU streams its weights faster
+    # An idle OpenMP thread spins for milliseconds by default, which is ruinous when two share a core.
+    "GOMP_SPINCOUNT": "10000",
     "TRITON_DEFAULT_FP_FUSION": "1",  # fused multiply-adds, whichever default a Triton release has
 }
 
