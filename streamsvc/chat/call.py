@@ -14,7 +14,7 @@ class Call:
     """Nothing is sent before the name is accepted, so a failed attempt can still go out as text.
 
     `accepts` says which names make a call here. A `tentative` call had no real opener, and stays
-    unsent until its real closer has been seen.
+    unsent until its real closer has been seen. One that is made `thinking` ends with the reasoning.
     """
 
     def __init__(
@@ -23,14 +23,22 @@ class Call:
         prose: Prose,
         tools: dict[str, Json],
         accepts: Callable[[str], bool],
+        *,
         tentative: bool,
+        thinking: bool,
     ) -> None:
         self._out, self._prose, self._accepts = out, prose, accepts
-        self.tools, self.tentative = tools, tentative
+        self._tools, self.tentative = tools, tentative
+        self._endings = (*_ENDINGS, Role.THINK_END) if thinking else _ENDINGS
         self.name: str | None = None
         self._sent = False
         self._arguments: list[str] = []
         self._last = ""
+
+    @property
+    def parameters(self) -> Json:
+        """The named tool's schema, if it has one."""
+        return self._tools.get(self.name or "", {})
 
     def begin(self, name: str) -> bool:
         if not self._accepts(name):
@@ -49,9 +57,16 @@ class Call:
         """The text that closes the arguments. It waits for the call's end: a cut-off call must not parse."""
         self._last = json_text
 
+    def add_members(self, members: list[str]) -> None:
+        """Put more into arguments whose closing brace is waiting."""
+        if members and self._last.endswith("}"):
+            head = self._last[:-1]
+            comma = "" if ("".join(self._arguments) + head).strip() == "{" else ", "
+            self._last = head + comma + ", ".join(members) + "}"
+
     def absorbs(self, marker: Marker) -> bool:
         """Whether a marker inside a value is just more of the value."""
-        return marker.role not in _ENDINGS and (marker.role is not Role.CALL or self._sent)
+        return marker.role not in self._endings and (marker.role is not Role.CALL or self._sent)
 
     def finish(self) -> None:
         """The model has ended the call."""

@@ -96,14 +96,15 @@ class Encoder:
             raise _cannot_continue("the last message is not an assistant's text")
         content, reasoning, end = last["content"], reasoning_of(last), self._stand_ins.end
 
-        def render(*last: Json, switches: Json = variables) -> str:
-            return self._template.render(
-                self._repairs.to_messages([*history, *last]), tools, switches, open_turn=not last
-            )
+        def render(*final: Json, switches: Json = variables) -> str:
+            repaired = self._repairs.to_messages([*history, *final])
+            return self._template.render(repaired, tools, switches, open_turn=not final)
 
-        if reasoning and end not in (text := render(with_reasoning(last, f"{reasoning}{end} "))):
-            opened = render(switches=thinking_switches(True) | variables)
-            return self._with_reasoning(opened, reasoning, content)
+        if reasoning:
+            text = render(with_reasoning(last, f"{reasoning}{end} "))
+            if end not in text:
+                opened = render(switches=thinking_switches(True) | variables)
+                return self._with_reasoning(opened, reasoning, content)
         if content or not reasoning:
             text = render(last | {"content": f"{content}{end} "})
         before, found, after = text.partition(end)

@@ -32,12 +32,13 @@ class Format:
     reasoning_padding: tuple[str, str, str] = ("", "", "")  # after the opener, before the closer, after it
 
     call: Syntax | None = None
-    # The text that gives away a call whose opener is missing; "" if one can only start the answer.
+    # A call whose opener is missing is looked for at this text, or else at the start of the answer.
     bare_call: str | None = None
+    bare_call_first: bool = False
     unmarked_calls: bool = False  # such a call needs no real closer either
 
     # For a model that writes a series of messages. `call` then reads the body of one with a recipient.
-    header: Callable[[Tape], Reads[Header]] | None = None
+    header: Callable[[Tape], Reads[Header | None]] | None = None
     in_prompts: dict[str, str] = field(default_factory=dict)  # tokens that a prompt must have another for
 
     def marker(self, role: Role) -> Marker | None:

@@ -24,7 +24,8 @@ def normalise(messages: list[Json], reasoning_block: re.Pattern[str] | None = No
 
     ordered: list[Json] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
+        callers = takewhile(lambda message: "tool_calls" in message, reversed(ordered) if is_result else ())
+        calls = [call for message in reversed(list(callers)) for call in message["tool_calls"]]
         ordered += _in_call_order(list(run), calls)
     return ordered
 

@@ -1,6 +1,7 @@
 """Ids in, frames out. Work per token is constant, and the result doesn't depend on how ids are chunked."""
 
 import codecs
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -36,7 +37,7 @@ class Parser:
         self._utf8 = _Utf8(errors="replace")
         self._padded = False  # the next id may start with a space that is not part of the text
         self._careful = False  # the next id needs the slow path
-        self._ending: Literal["stop", "stop string"] | None = None
+        self._ending: Literal["stop", "stop string", "closed"] | None = None
 
         request = prompt.request
         tools = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in request.tools}
@@ -53,7 +54,7 @@ class Parser:
 
     def feed(self, ids: Iterable[int]) -> list[Frame]:
         """The frames that these ids give, after any not yet returned. The first of all is `Start`."""
-        self.read(ids)
+        self.read(map(operator.index, ids))  # an element of a tensor would not hash as its value
         return self._out.take()
 
     def read(self, ids: Iterable[int]) -> None:
@@ -80,6 +81,8 @@ class Parser:
         self, reason: Literal["stop", "length", "cancelled"] = "length", cached_tokens: int = 0
     ) -> list[Frame]:
         """Flush what was held, and close with `Done`. `reason` says why ids ended, if no stop was fed."""
+        if self._ending == "closed":
+            return []
         result: FinishReason = "stop" if self._ending else reason
         try:
             if self._ending != "stop string":
@@ -87,6 +90,7 @@ class Parser:
                 self._push(STOP if result == "stop" else CUT)
         except StopString:
             result = "stop"
+        self._ending = "closed"
         if result == "stop" and self._out.whole_calls:
             result = "tool_calls"
         usage = Usage(len(self._prompt.ids), len(self._token_ids), self._reasoning_tokens, cached_tokens)

@@ -6,13 +6,13 @@ from itertools import product
 
 from streamsvc.chat import repairs, samples
 from streamsvc.chat.history import with_reasoning
-from streamsvc.chat.repairs import Preface, Repairs, Stage
+from streamsvc.chat.repairs import Preface, Repairs, Setting
 from streamsvc.chat.samples import ANSWER, ARGUMENTS, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
 from streamsvc.chat.template import Template
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
-_SEQUELS: dict[Stage, list[Json]] = {"open": [], "answered": [ANSWER], "past": [ANSWER, FOLLOW_UP]}
+_SETTINGS = [Setting(*flags) for flags in product((False, True), repeat=3)]
 _SCHEMA_KEYWORDS = ("type", "description", "properties", "required", "nullable", "items", "enum")
 
 
@@ -35,12 +35,13 @@ def probe(template: Template, *, with_tools: bool) -> Repairs:
         places = list(map(render(basic.to_messages(messages)).find, words))
         return -1 not in places and places == sorted(places)
 
-    def preface(stage: Stage, reasoned: bool) -> Preface:
+    def preface(setting: Setting) -> Preface:
         """The least change that keeps the text, and in the current turn keeps it before the results."""
-        message = with_reasoning(CALL, samples.REASONING) if reasoned else CALL
-        words = ["Petrel"] if stage == "past" else ["Petrel", "Teal"]
+        message = with_reasoning(CALL, samples.REASONING) if setting.reasoned else CALL
+        sequel = [RESULT, *[ANSWER] * setting.answered, *[FOLLOW_UP] * setting.past]
+        words = ["Petrel"] if setting.past else ["Petrel", "Teal"]
         for repair in (repairs.preface_kept, repairs.preface_as_reasoning, repairs.preface_apart):
-            if shows([QUESTION, *repair(message | {"content": "Petrel"}), RESULT, *_SEQUELS[stage]], *words):
+            if shows([QUESTION, *repair(message | {"content": "Petrel"}), *sequel], *words):
                 return repair
         return repairs.preface_refused
 
@@ -57,6 +58,6 @@ def probe(template: Template, *, with_tools: bool) -> Repairs:
         system=shows([SYSTEM, QUESTION], "Kestrel"),
         late_system=shows([QUESTION, ANSWER, SYSTEM, FOLLOW_UP], "Merlin", "Kestrel"),
         repeated_roles=shows([QUESTION, FOLLOW_UP], "Lapwing", "Nuthatch"),
-        prefaces={case: preface(*case) for case in product(_SEQUELS, (False, True))},
+        prefaces={setting: preface(setting) for setting in _SETTINGS},
         parameter_names={} if "place" in lost else {name: name + template.stand_ins.tag for name in lost},
     )

@@ -8,16 +8,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from streamsvc.chat.history import as_object, merged, paragraphs, reasoning_of, with_reasoning
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
-# A preface is the text beside a call. What a template does with it depends on what follows the results:
-# nothing yet, an answer, or a later user message.
-Stage = Literal["open", "answered", "past"]
 Preface = Callable[[Json], list[Json]]
+
+
+class Setting(NamedTuple):
+    """What a template's handling of a preface, the text beside a call, may depend on."""
+
+    reasoned: bool  # the message has reasoning too
+    answered: bool  # an answer comes later
+    past: bool  # a user message comes later
 
 
 def preface_kept(message: Json) -> list[Json]:
@@ -51,7 +56,7 @@ class Repairs:
     system: bool = True
     late_system: bool = True
     repeated_roles: bool = True
-    prefaces: dict[tuple[Stage, bool], Preface] = field(default_factory=dict)  # True: beside reasoning
+    prefaces: dict[Setting, Preface] = field(default_factory=dict)
     parameter_names: dict[str, str] = field(default_factory=dict)  # disguises for those it would leave out
 
     def to_messages(self, messages: list[Json]) -> list[Json]:
@@ -59,14 +64,13 @@ class Repairs:
         messages = list(self._roles(messages))
         if not self.repeated_roles:
             messages = list(_alternating(messages))
-        messages = self._prefaces(messages)
         if not self.parallel_calls:
             messages = list(_one_call_each(messages))
         return [
             message | {"tool_calls": list(map(self._call, message["tool_calls"]))}
             if "tool_calls" in message
             else message
-            for message in messages
+            for message in self._prefaces(messages)
         ]
 
     def to_tools(self, value: Any) -> Any:
@@ -74,10 +78,12 @@ class Repairs:
             return value
         if isinstance(value, list):
             return [self.to_tools(item) for item in value]
-        schema = {key: self.to_tools(item) for key, item in value.items()}
-        if isinstance(properties := schema.get("properties"), dict):
-            schema["properties"] = {self.parameter_names.get(name, name): p for name, p in properties.items()}
-        return schema
+        return {
+            keyword: {self.parameter_names.get(name, name): self.to_tools(p) for name, p in item.items()}
+            if keyword == "properties" and isinstance(item, dict)
+            else self.to_tools(item)
+            for keyword, item in value.items()
+        }
 
     def _roles(self, messages: list[Json]) -> Iterator[Json]:
         """What the template has no place for becomes text, where it stands."""
@@ -97,17 +103,15 @@ class Repairs:
 
     def _prefaces(self, messages: list[Json]) -> list[Json]:
         backwards: list[Json] = []
-        stage: Stage = "open"
+        answered = past = False
         for message in reversed(messages):
-            if "tool_calls" in message and message["content"]:
-                repair = self.prefaces.get((stage, bool(reasoning_of(message))), preface_kept)
-                backwards += reversed(repair(message))
-                continue
-            backwards.append(message)
-            if message["role"] == "user":
-                stage = "past"
-            elif message["role"] == "assistant" and "tool_calls" not in message and stage == "open":
-                stage = "answered"
+            repair: Preface = preface_kept
+            if "tool_calls" not in message:
+                answered |= message["role"] == "assistant"
+                past |= message["role"] == "user"
+            elif message["content"]:
+                repair = self.prefaces.get(Setting(bool(reasoning_of(message)), answered, past), repair)
+            backwards += reversed(repair(message))
         return backwards[::-1]
 
     def _call(self, call: Json) -> Json:
@@ -137,19 +141,18 @@ def _alternating(messages: list[Json]) -> Iterator[Json]:
 
 def _one_call_each(messages: list[Json]) -> Iterator[Json]:
     """Calls a and b with their results become: call a, result a, call b, result b."""
-    rest = deque(messages)
-    while rest:
-        message = rest.popleft()
-        if "tool_calls" not in message:
-            yield message
+    unanswered: deque[Json] = deque()  # messages of one call each
+    for message in messages:
+        if "tool_calls" in message:
+            first, *others = message["tool_calls"]
+            unanswered.append(message | {"tool_calls": [first]})
+            unanswered += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
             continue
-        calls = deque(message["tool_calls"])
-        while calls:
-            call = calls.popleft()
-            yield message | {"tool_calls": [call]}
-            message = {"role": "assistant", "content": ""}
-            if rest and rest[0]["role"] == "tool":
-                # Results are in call order. The next is this call's, unless it names a later one.
-                named = rest[0].get("tool_call_id")
-                if named in (None, call.get("id")) or all(named != later.get("id") for later in calls):
-                    yield rest.popleft()
+        due = len(unanswered)
+        if message["role"] == "tool":  # results are in call order, but a call may have none
+            named = message.get("tool_call_id")
+            due = next((n for n, m in enumerate(unanswered, 1) if m["tool_calls"][0].get("id") == named), 1)
+        for _ in range(min(due, len(unanswered))):
+            yield unanswered.popleft()
+        yield message
+    yield from unanswered

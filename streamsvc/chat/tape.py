@@ -44,6 +44,10 @@ CUT = Marker("", Role.END)  # something else did
 Item = str | Marker  # one character, or a marker
 
 
+def is_closer(item: Item) -> bool:
+    return isinstance(item, Marker) and item.role is Role.CALL_END
+
+
 def ignore(text: str) -> None:
     pass
 

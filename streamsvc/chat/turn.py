@@ -20,7 +20,7 @@ from functools import cache
 
 from streamsvc.chat.call import Call
 from streamsvc.chat.format import Format, Header
-from streamsvc.chat.tape import CUT, SPACE, Marker, Reads, Role, Tape
+from streamsvc.chat.tape import CUT, SPACE, Marker, Reads, Role, Tape, is_closer
 from streamsvc.chat.writer import Prose, Writer
 from streamsvc.protocol.request import Json
 
@@ -85,8 +85,12 @@ class Turn:
             case Role.CALLS_END if self._out.calls:
                 self.prose.interrupt()
             case Role.HEADER if self._format.header:
-                self._enter(self.answer)
-                yield from self._message((yield from self._format.header(self._tape)))
+                prose, self.prose = self.prose, self.answer  # a header's tokens don't count as reasoning
+                header = yield from self._format.header(self._tape)
+                self.prose = prose
+                if header is None:
+                    return False
+                yield from self._message(header)
             case _:
                 return False
         return True
@@ -100,6 +104,7 @@ class Turn:
         if not (label := self._format.reasoning_label):
             return False
         start = self._tape.tell()
+        yield from self._tape.take(SPACE)
         word, following = yield from self._tape.word(_LETTERS)
         if word == label or (following is CUT and self.prose is self.reasoning and label.startswith(word)):
             return True
@@ -107,6 +112,7 @@ class Turn:
         return False
 
     def _message(self, header: Header) -> Reads[None]:
+        self._enter(self.answer)
         call = self._attempt(declared_only=header.reasoning)
         name = header.recipient or ""
         if name not in self._tools and name.removesuffix("json") in self._tools:  # its content type, stuck on
@@ -123,37 +129,33 @@ class Turn:
             if (yield from tape.upcoming()) == self._format.marker(Role.THINK_END):
                 return True
             tape.seek(start)
-        if self._bare_call is None or start < self._tried_up_to:
+        if not self._tools or start < self._tried_up_to:
             return False
-        if not ((yield from tape.accept(self._bare_call)) if self._bare_call else not self.answer.flowing):
+        first = self._format.bare_call_first and not self.answer.flowing
+        if not (first or (self._bare_call and (yield from tape.accept(self._bare_call)))):
             return False
         tape.seek(start)
-        return (
-            yield from self._call(
-                self._attempt(declared_only=True, tentative=not self._format.unmarked_calls)
-            )
-        )
+        call = self._attempt(declared_only=True, tentative=not self._format.unmarked_calls)
+        return (yield from self._call(call))
 
     def _attempt(self, *, declared_only: bool, tentative: bool = False) -> Call:
         def accepts(name: str) -> bool:
             return name in self._tools or (not declared_only and bool(_NAME.fullmatch(name)))
 
-        return Call(self._out, self.prose, self._tools, accepts, tentative)
+        thinking = self.prose is self.reasoning
+        return Call(self._out, self.prose, self._tools, accepts, tentative=tentative, thinking=thinking)
 
     def _call(self, call: Call) -> Reads[bool]:
         """Read a call and its closer. If it is none, consume nothing."""
         tape, start = self._tape, self._tape.tell()
         if self._format.call:
             yield from self._format.call(tape, call)
-        if call.name is None:
-            tape.seek(start)
-            return False
-        following = yield from tape.upcoming()
-        closed = isinstance(following, Marker) and following.role is Role.CALL_END
-        if call.tentative and not closed:
+        if call.name is None or (call.tentative and not is_closer((yield from tape.upcoming()))):
             self._tried_up_to = tape.tell()
             tape.seek(start)
             return False
+        following = yield from tape.upcoming()
+        closed = is_closer(following)
         if tape.cut:
             yield from tape.take(None)  # what is left is a scrap of the call's syntax, and not text
             return True

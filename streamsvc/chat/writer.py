@@ -8,6 +8,8 @@ from typing import Any
 from streamsvc.chat.tape import Sink
 from streamsvc.protocol.frames import Content, Frame, Reasoning, ToolArgs, ToolCall, ToolEnd
 
+_LONGEST_FRAMING = 16  # in pieces. More newlines than that are text, and may hold a stop string.
+
 
 class Writer:
     """Numbers frames. Neighbouring deltas of one kind leave as one, so a late reader gets fewer frames."""
@@ -127,6 +129,9 @@ class Prose:
             self.begun = self.flowing = True
         if rest:
             self._held.append(rest)
+        if self.flowing and len(self._held) > _LONGEST_FRAMING:
+            self._sink("".join(self._held))
+            self._held.clear()
 
     def resume(self) -> None:
         """The prompt has already begun this text."""

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from streamsvc import Content, Done, Reasoning, Start, ToolArgs, ToolCall, ToolEnd, Usage, fold
 from tests.chat.outputs import (
@@ -105,6 +106,12 @@ def test_o3_a_call_begun_inside_reasoning(family):
     assert summary(read(family, opening + undeclared)) == ("need it" + spelled, "", [])
 
 
+@each(*THINK_PAIR)
+def test_o3_a_call_abandoned_inside_reasoning_does_not_swallow_the_answer(family):
+    reply = read(family, THINK[family.format].format(CALL[family.format].partition("ris")[0]) + "Hello")
+    assert (reply.content, [call.complete for call in reply.tool_calls]) == ("Hello", [False])
+
+
 @each(*THINK)
 def test_o4_spelled_markers_are_text_in_every_field(family):
     text = "Write " + "".join(marker for marker in family.control if "▁" not in marker)[:600] + " here."
@@ -182,6 +189,14 @@ def test_o7_a_stop_inside_a_value_is_no_call_to_run(family):
 
 
 @each(*CALLERS)
+def test_o7_a_stop_before_the_arguments_is_no_call_to_run(family):
+    head = CALL[family.format].partition("city")[0]
+    for end in range(head.index("get_weather"), len(head) + 1):
+        if head[:end].count("⟦") == head[:end].count("⟧") and not head[:end].endswith("⟦<|message|>⟧"):
+            assert not any(call.complete for call in read(family, head[:end]).tool_calls), head[:end]
+
+
+@each(*CALLERS)
 @pytest.mark.parametrize(
     "value", ["\tx = 1\n", "\n\n a \n\n", 'print("</parameter>")', "</tool_call> {[,:\\ é😀", ""]
 )
@@ -246,6 +261,28 @@ def test_o15_a_partial_match_is_held_back(family):
     frames = stream(family, "a ST b STOP c", stop="STOP")
     assert (fold(frames).content, frames[-1].finish_reason) == ("a ST b ", "stop")
     assert read(family, "a STO", prompt=bare_prompt(family, stop="STOP"), stop=False).content == "a STO"
+
+
+@each("qwen3")
+def test_o15_endless_newlines_meet_their_stop_string(family):
+    parser = family.codec.parser(bare_prompt(family, stop="\n\n"))
+    frames = parser.feed(family.ids("a" + "\n" * 40, by_letter=True))
+    assert parser.finished and fold(frames + parser.finish()).content == "a"
+
+
+@each("qwen3")
+def test_text_that_keeps_starting_a_call_is_not_held_or_read_again(family):
+    text = '{"name": ' * 3000
+    frames = family.codec.parser(bare_prompt(family)).feed(family.ids(text + "x"))
+    assert frames[-1].text == text + "x"
+
+
+@each("qwen3")
+def test_ids_may_be_a_tensor_and_a_finished_parser_takes_no_more(family):
+    parser = family.codec.parser(bare_prompt(family))
+    frames = parser.feed(torch.tensor(family.ids(CALL["qwen3"]))) + parser.finish("stop")
+    assert summary(fold(frames)) == ("", "", [WEATHER])
+    assert parser.feed(family.ids("more")) + parser.finish() == []
 
 
 @each(*CALLERS)

@@ -136,6 +136,22 @@ def test_p5_p9_two_calls_with_results_out_of_order(family):
 
 
 @having()
+def test_p9_calls_in_messages_of_their_own_keep_their_results(family):
+    calls = [assistant("", call({}, id, f"{id}_tool")) for id in "ab"]
+    prompt = family.prompt([user("Hi"), *calls, result("Asky", "a"), result("Bsky", "b")])
+    assert prompt == family.prompt([user("Hi"), *calls, result("Bsky", "b"), result("Asky", "a")])
+    assert in_order(prompt, "Asky", "Bsky")
+    assert family.name != "gpt-oss" or in_order(prompt, "a_tool to=", "Asky", "b_tool to=", "Bsky")
+
+
+@having("harmony")
+def test_a_preface_that_the_template_keeps_is_not_repaired(family):
+    messages = [user("Hi"), assistant("Looking.", call({})), result("Sunny"), user("Stop")]
+    assert "Looking." in family.prompt(messages)
+    assert family.name != "gpt-oss" or ids(family, messages) == family.reference(messages)
+
+
+@having()
 def test_p6_a_bad_turn_still_renders(family):
     def history(arguments, text):
         return [
@@ -168,12 +184,13 @@ def test_p8_schemas(family):
         alpha={"$ref": "#/$defs/a"},
         level={"type": "integer", "enum": [1, 2], "default": 1},
         type={"type": "string", "description": "Ibis"},
+        properties={"type": "string", "description": "Egret"},
     )
     unusual["function"]["parameters"]["$defs"] = {"a": {"type": "object"}}
     prompt = family.prompt(
         [user("Hi")], tools=[unusual, {"type": "function", "function": {"name": "fs.read-all"}}]
     )
-    assert all(word in prompt for word in ("zeta", "alpha", "level", "Ibis", "fs.read-all"))
+    assert all(word in prompt for word in ("zeta", "alpha", "level", "Ibis", "Egret", "fs.read-all"))
     assert in_order(prompt, "zeta", "alpha") or family.name.startswith("gemma4")  # whose template sorts
     assert not re.search(r"\d{20}", prompt)
 

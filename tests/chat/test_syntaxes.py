@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chat.outputs import CALL, WEATHER, read, summary
+from tests.chat.outputs import CALL, WEATHER, bare_prompt, read, summary
 from tests.families import having, tool
 
 PARIS = ("get_weather", {"city": "Paris"})
@@ -34,11 +34,21 @@ def cases(format, *rows):
     ('{"name": "get_weather", "arguments": {"days": NaN}}', ("", [("get_weather", '{"days": NaN}')])),
     ('{"name": "get_weather", "arguments": [1]}', ("", [("get_weather", "[1]")])),
     ('{"name": "get_weather"}\n⟦<tool_call>⟧{"name": "get_weather"}', ("", [EMPTY, EMPTY])),
+    ('{"name": "get_weather", "argum', ("", [("get_weather", "")])),
+    ('{"name": "get_weather", "id": "call_1", "arguments": {}, "city": "Paris"}', ("", [PARIS])),
+    ('{"name": "get_weather", "arguments": {"city": "Paris"}, "days": 2}', ("", [WEATHER])),
     ('{"name": 5}', ('<tool_call>{"name": 5}</tool_call>', [])),
     ('{"arguments": {}}', ('<tool_call>{"arguments": {}}</tool_call>', [])),
 )
 def test_o10_o11_json(family, marked, expected):
     assert summary(read(family, f"⟦<tool_call>⟧{marked}⟦</tool_call>⟧"))[1:] == expected
+
+
+@having("qwen3", variants=False)
+def test_o10_an_argument_beside_the_name_may_be_called_id(family):
+    marked = '⟦<tool_call>⟧{"type": "function", "name": "get_weather", "id": 7}⟦</tool_call>⟧'
+    reply = read(family, marked, tools=[tool(id={"type": "integer"})])
+    assert summary(reply)[2] == [("get_weather", {"id": 7})]
 
 
 def city(value):
@@ -76,9 +86,34 @@ def test_o9_o10_xml(family, marked, expected):
     ("\n⟦<arg_key>⟧city⟦</arg_key>⟧\n⟦<arg_value>⟧\nParis\n⟦</arg_value>⟧\n", city("\nParis\n")),
     ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧</arg_value>⟦</arg_value>⟧", city("</arg_value>")),
     ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧Par", [("get_weather", '{"city": "Par')]),
+    ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧a⟦<arg_key>⟧b⟦</arg_value>⟧", city("a<arg_key>b")),
+    (
+        "⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧Paris⟦<arg_key>⟧days⟦</arg_key>⟧⟦<arg_value>⟧2⟦</arg_value>⟧",
+        [WEATHER],
+    ),
 )
 def test_o9_o10_glm(family, marked, expected):
     assert summary(read(family, f"⟦<tool_call>⟧get_weather{marked}⟦</tool_call>⟧")) == ("", "", expected)
+
+
+@having("glm", variants=False)
+def test_o11_stray_text_between_arguments_is_no_call_to_run(family):
+    reply = read(family, CALL["glm"].replace("⟦<arg_key>⟧days", "and⟦<arg_key>⟧days"))
+    assert summary(reply)[2] == [("get_weather", '{"city": "Paris"')] and "days" in reply.content
+
+
+@having("qwen3-xml", "glm", variants=False)
+def test_a2_a_long_array_streams_and_a_cut_off_one_is_flushed(family):
+    prompt = bare_prompt(family, tools=[tool(city={"type": "array"}, days={"type": "integer"})])
+    written = '[{"on": True, "s": "\\"None\\\\"}, ' + '"True story", None, ' * 200 + "False]"
+    value = [{"on": True, "s": '"None\\'}, *["True story", None] * 200, False]
+    reply = read(family, CALL[family.format].replace("Paris", written), prompt=prompt)
+    assert summary(reply)[2] == [("get_weather", {"city": value, "days": 2})]
+
+    head = CALL[family.format].partition("Paris")[0]
+    assert len(family.codec.parser(prompt).feed(family.ids(head + written))[-1].text) > len(written)
+    cut = read(family, head + "[None, 1", prompt=prompt, stop=False)
+    assert summary(cut)[2] == [("get_weather", '{"city": [null, 1')]
 
 
 INTEGER, STRING, NULL = ({"type": name} for name in ("integer", "string", "null"))
@@ -154,10 +189,20 @@ NEXT = "⟦<|end|>⟧⟦<|start|>⟧assistant"
     ),
     ("⟦<|channel|>⟧final⟦<|message|>⟧a⟦<|message|>⟧b", ("", "a<|message|>b", [])),
     ("⟦<|channel|>⟧final Hello there", ("", " Hello there", [])),
+    (
+        "⟦<|channel|>⟧analysis⟦<|message|>⟧Use ⟦<|channel|>⟧ or ⟦<|start|>⟧ here",
+        ("Use <|channel|> or <|start|> here", "", []),
+    ),
+    ("⟦<|channel|>⟧commentary to=functions.get_weather", ("", "", [("get_weather", "")])),
     ("Hello there", ("", "Hello there", [])),
 )
 def test_o12_harmony_headers(family, marked, expected):
     assert summary(read(family, marked)) == expected
+
+
+@cases("harmony", ("晴れです", "晴れです"), (" to=functi", ""), ("⟦<|channel|>⟧anal", ""))
+def test_o6_a_cut_drops_half_a_header_but_no_text(family, marked, expected):
+    assert summary(read(family, marked, stop=False)) == ("", expected, [])
 
 
 @cases(
@@ -174,6 +219,7 @@ def test_o12_harmony_headers(family, marked, expected):
     ("{a:Paris«,b:2}", {"a": "Paris", "b": 2}),
     ("{a:Paris, France«,b:«c«}", {"a": "Paris, France", "b": "c"}),
     ("{a:Paris,b:«c«,d:007}", {"a": "Paris", "b": "c", "d": "007"}),
+    ("{a:" + "so long, " * 200 + "«,b:2}", {"a": "so long, " * 200, "b": 2}),
     ("{a:«open}", '{"a": "open}'),
     ("{a}", '{"a"'),
 )
@@ -187,6 +233,7 @@ def test_o13_gemma_arguments(family, marked, expected):
     ("⟦<|channel>⟧thought\n⟦<channel|>⟧Hi", ("", "Hi")),
     ("⟦<|channel>⟧thought⟦<channel|>⟧Hi", ("", "Hi")),
     ("thought\n⟦<channel|>⟧Hi", ("", "Hi")),
+    ("⟦<|channel>⟧\nthought\nHm⟦<channel|>⟧Hi", ("Hm", "Hi")),
     ("⟦<|channel>⟧thought\nthought\n⟦<channel|>⟧thought", ("thought", "thought")),
     ("⟦<|channel>⟧thoughtful⟦<channel|>⟧Hi", ("thoughtful", "Hi")),
     ("⟦<|channel>⟧thou", ("", "")),

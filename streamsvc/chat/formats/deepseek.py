@@ -8,7 +8,7 @@ import re
 from streamsvc.chat.call import Call
 from streamsvc.chat.format import THINK, THINK_END, Format
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
+from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
 
 _CALLS, _CALLS_END = (
     Marker("<｜tool▁calls▁begin｜>", Role.CALL),
@@ -29,7 +29,7 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
         name, _ = yield from tape.word(_WORD)
         if not (yield from tape.accept("```json")):
             return
-    if call.begin(name):
+    if call.begin(name) and (yield from tape.upcoming()) is not STOP:
         yield from json_text.body(tape, call)
         if fenced:
             yield from tape.accept("```")
@@ -41,5 +41,5 @@ FORMAT = Format(
     optional=(THINK, THINK_END),
     stops=("<｜end▁of▁sentence｜>",),
     call=_call,
-    bare_call="",
+    bare_call_first=True,
 )

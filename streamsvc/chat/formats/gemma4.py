@@ -10,7 +10,7 @@ from streamsvc.chat.format import Format
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.json_text import escape
 from streamsvc.chat.formats.untyped import as_json, text_until
-from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
+from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape, is_closer
 
 _QUOTE = Marker('<|"|>', Role.PART)
 _NAME, _KEY = re.compile(r"[^{\n]*"), re.compile(r"[^:{}\]]*")
@@ -22,7 +22,7 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
     if not (yield from tape.accept("call:")):
         return
     name, following = yield from tape.word(_NAME)
-    closed = isinstance(following, Marker) and following.role is Role.CALL_END
+    closed = is_closer(following)
     if (following == "{" or closed) and call.begin(name.strip()):
         if closed:
             call.write_last("{}")
@@ -76,14 +76,17 @@ def _key(tape: Tape, call: Call) -> Reads[bool]:
 
 
 def _string(tape: Tape, call: Call) -> Reads[bool]:
-    if not (yield from tape.accept(_QUOTE)):
-        return (yield from json_text.string(tape, call, call.write))
+    if (yield from tape.accept(_QUOTE)):
+        return (yield from _rest_of_string(tape, call))
+    return (yield from json_text.string(tape, call, call.write))
+
+
+def _rest_of_string(tape: Tape, call: Call) -> Reads[bool]:
     call.write('"')
-    if closed := (
-        yield from text_until(
-            tape, call, None, lambda tape: tape.accept(_QUOTE), lambda text: call.write(escape(text))
-        )
-    ):
+    closed = yield from text_until(
+        tape, call, None, lambda tape: tape.accept(_QUOTE), lambda text: call.write(escape(text))
+    )
+    if closed:
         call.write('"')
     return closed
 
@@ -98,12 +101,13 @@ def _bare_value(tape: Tape, call: Call) -> Reads[bool]:
         tape.seek(start)
         longer, following = yield from tape.word(_ANY)
         # A quote after one of these opens the next string. Any other closes this one.
-        if following == _QUOTE and (longer == text or not longer.rstrip().endswith((":", ",", "[", "{"))):
-            tape.skip()
-            text = longer
-        else:
-            tape.seek(end)
-            text = text.strip()
+        opens_next = longer != text and longer.rstrip().endswith((":", ",", "[", "{"))
+        too_long_to_be_bare = isinstance(following, str)
+        if too_long_to_be_bare or (following == _QUOTE and not opens_next):
+            tape.seek(start)
+            return (yield from _rest_of_string(tape, call))
+        tape.seek(end)
+        text = text.strip()
     if not tape.cut:
         call.write(literal[0] if literal else f'"{escape(text)}"')
     return not tape.cut

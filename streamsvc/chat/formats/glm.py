@@ -28,9 +28,23 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
         arguments.key(key)
         yield from tape.accept(_KEY_END)
         yield from tape.accept(_VALUE)
-        if not (yield from arguments.value(tape, None, lambda tape: tape.accept(_VALUE_END))):
+        if not (yield from arguments.value(tape, None, _value_closer)):
             return
-    arguments.end()
+    if isinstance((yield from tape.upcoming()), Marker):  # after stray text, more arguments may be meant
+        arguments.end()
+
+
+def _value_closer(tape: Tape) -> Reads[bool]:
+    """Where the closer is missing, a whole next key ends the value."""
+    if (yield from tape.accept(_VALUE_END)):
+        return True
+    start = tape.tell()
+    if not (yield from tape.accept(_KEY)):
+        return False
+    yield from tape.word(_ANY)
+    whole = (yield from tape.accept(_KEY_END)) and (yield from tape.accept(_VALUE))
+    tape.seek(start)
+    return whole
 
 
 FORMAT = Format(
@@ -39,5 +53,5 @@ FORMAT = Format(
     optional=(THINK, THINK_END),
     stops=("<|endoftext|>", "<|user|>", "<|observation|>"),
     call=_call,
-    bare_call="",
+    bare_call_first=True,
 )

@@ -6,6 +6,7 @@ and spacing, so it is read as a bag of words.
 
 import re
 
+from streamsvc.chat.call import Call
 from streamsvc.chat.format import Format, Header
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.tape import CUT, SPACE, Marker, Reads, Role, Tape
@@ -20,9 +21,12 @@ _KNOWN = re.compile(
 )
 
 
-def _header(tape: Tape) -> Reads[Header]:
+def _header(tape: Tape) -> Reads[Header | None]:
+    """None if text follows an opener at once: it was only quoted."""
+    opener, opening = tape.previous(), tape.tell()
     channel = recipient = None
     yield from tape.accept("assistant")
+    after_role = tape.tell()
     while True:
         start = tape.tell()
         item = yield from tape.take(SPACE)
@@ -34,16 +38,24 @@ def _header(tape: Tape) -> Reads[Header]:
         if isinstance(item, Marker):
             break
         word, following = yield from tape.word(_WORD)
-        if following is CUT:
+        if following is CUT and (opener == _CHANNEL or start > after_role or "to=".startswith(word[:3])):
             return Header(reasoning=False, recipient=None)
         if word and (known := _KNOWN.fullmatch(word)):
             channel, recipient = known["channel"] or channel, known["to"] or recipient
         elif (yield from tape.upcoming()) not in (_CHANNEL, _CONSTRAIN, _MESSAGE):
             tape.seek(start)  # the body has begun without its marker
+            if start == opening and opener != _END:
+                return None
             break
     if tape.cut or recipient == "assistant":
         recipient = None
     return Header(channel == "analysis", recipient)
+
+
+def _call(tape: Tape, call: Call) -> Reads[None]:
+    """An empty body stands for no arguments, but a header that never ended doesn't."""
+    if tape.previous() == _MESSAGE or isinstance((yield from tape.upcoming()), str):
+        yield from json_text.body(tape, call)
 
 
 FORMAT = Format(
@@ -51,7 +63,7 @@ FORMAT = Format(
     (_START, _END, _CHANNEL, _MESSAGE),
     optional=(_CONSTRAIN,),
     stops=("<|return|>", "<|call|>", "<|endoftext|>"),
-    call=json_text.body,
+    call=_call,
     header=_header,
     in_prompts={"<|return|>": "<|end|>"},  # the model writes the first, and was trained to read the second
 )

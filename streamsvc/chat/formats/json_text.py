@@ -5,7 +5,8 @@ import re
 from json.encoder import encode_basestring
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape
+from streamsvc.chat.formats.schemas import allowed_types
+from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape, is_closer
 from streamsvc.protocol.text import well_formed
 
 _IN_STRING = re.compile(r'[^"\\]*+(?:\\.[^"\\]*+)*+', re.DOTALL)
@@ -62,38 +63,41 @@ def body(tape: Tape, call: Call) -> Reads[None]:
     item = yield from tape.take(SPACE)
     if item == "{":
         call.write_last((yield from container(tape, call, call.write)))
-    elif isinstance(item, Marker):
-        call.write_last("{}")
-    else:  # not JSON: the client gets it, and no `tool_end`
+    elif isinstance(item, str):  # not JSON: the client gets it, and no `tool_end`
         yield from tape.take(None, call.write)
+    else:
+        call.write_last("{}")
 
 
 def envelope(tape: Tape, call: Call) -> Reads[None]:
-    """`{"name": …, "arguments": {…}}`, in either order."""
+    """`{"name": …, "arguments": {…}}`, in either order. Arguments that stray beside the name count too."""
     if not (yield from tape.accept("{")):
         return
-    others: list[str] = []
+    strays: dict[str, str] = {}
     has_arguments = False
     while (yield from tape.take(SPACE)) == '"':
         key = _decode((yield from _value(tape, call)))
         if key is None or not (yield from tape.accept(":")):
-            break
+            return
         if key == "name" and call.name is None:
-            name = _decode((yield from _value(tape, call)))
+            name = _decode((yield from _value(tape, call))) if (yield from tape.upcoming()) == '"' else None
             if name is None or not call.begin(name):
                 return
         elif key in _ARGUMENT_KEYS and not has_arguments:
             has_arguments = True
             yield from _arguments(tape, call)
         elif key in _BOOKKEEPING_KEYS or call.name is not None:
-            value = yield from _value(tape, call)
-            others += [] if key in _BOOKKEEPING_KEYS else [f'"{escape(key)}": {value}']
+            strays[key] = yield from _value(tape, call)
         else:  # some other JSON, which must not be held back
             return
         yield from tape.accept(",")
-    closed = yield from tape.accept("}")
-    if not has_arguments and (closed or isinstance((yield from tape.upcoming()), Marker)):
-        call.write_last("{" + ", ".join(others) + "}")  # a model may put its arguments beside the name
+    closed = (yield from tape.accept("}")) or is_closer((yield from tape.upcoming()))
+    if closed and not has_arguments:
+        call.write_last("{}")
+    for key in _BOOKKEEPING_KEYS:
+        if has_arguments or not allowed_types(call.parameters, key):
+            strays.pop(key, None)
+    call.add_members([f'"{escape(key)}": {value}' for key, value in strays.items()])
 
 
 def _arguments(tape: Tape, call: Call) -> Reads[None]:

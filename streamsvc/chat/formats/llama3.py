@@ -67,6 +67,6 @@ FORMAT = Format(
     (_PYTHON_TAG,),
     stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
     call=_call,
-    bare_call="",
+    bare_call_first=True,
     unmarked_calls=True,
 )

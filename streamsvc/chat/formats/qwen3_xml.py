@@ -43,16 +43,17 @@ def _tag(tape: Tape, opening: str) -> Reads[str | None]:
 
 def _value_closer(tape: Tape) -> Reads[bool]:
     """A value may hold `</parameter>`, so it counts only before the next parameter or the function's end."""
-    closed = yield from tape.accept("</parameter>")
+    tagged = yield from tape.accept("</parameter>")
     end = tape.tell()
-    if (yield from tape.accept("</function>")):
-        following = yield from tape.upcoming()
-        counts = following == TOOL_CALL_END or (closed and (following is STOP or following == TOOL_CALL))
-        counts = counts or (closed and (yield from tape.accept("<function=")))
+    function_ended = yield from tape.accept("</function>")
+    following = yield from tape.upcoming()
+    if following == TOOL_CALL_END:  # the real closer makes up for one missing tag
+        counts = tagged or function_ended
+    elif function_ended:
+        moves_on = following is STOP or following == TOOL_CALL
+        counts = tagged and (moves_on or (yield from tape.accept("<function=")))
     else:
-        counts = closed and (
-            (yield from tape.upcoming()) == TOOL_CALL_END or (yield from tape.accept("<parameter="))
-        )
+        counts = tagged and (yield from tape.accept("<parameter="))
     tape.seek(end)
     return counts
 

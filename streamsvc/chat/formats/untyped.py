@@ -3,25 +3,25 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any
-from urllib.parse import unquote
 
 from streamsvc.chat.call import Call
 from streamsvc.chat.formats.json_text import escape
+from streamsvc.chat.formats.schemas import TYPE_NAMES, allowed_types
 from streamsvc.chat.tape import Marker, Reads, Sink, Tape
-from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import load_json
 
 _TWINS = {"True": "true", "False": "false", "None": "null"}  # some templates teach Python's spelling
-_TWIN_OUTSIDE_STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\b(True|False|None)\b', re.DOTALL)
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number"}
-_TYPE_NAMES |= {str: "string", list: "array", dict: "object"}
+_PIECE = re.compile(r'\\.?|"|[A-Za-z]{1,8}|[^\\"A-Za-z]+', re.DOTALL)
 _NULLS = ("null", "None")
+_CONTAINERS = {"[": "array", "{": "object"}
+_LONGEST_HELD = 256  # in pieces
 
 
 def as_json(text: str) -> tuple[str, str] | None:
     """The JSON spelling of a literal and the name of its type, or None if it is no literal."""
-    text = _TWIN_OUTSIDE_STRINGS.sub(lambda match: _TWINS.get(match[0], match[0]), text.strip())
+    parts: list[str] = []
+    _Respelling(parts.append).write(text + " ")
+    text = "".join(parts).strip()
     try:
         value = load_json(text)
         json.dumps(value, allow_nan=False)  # 1e999 is read as infinity
@@ -29,110 +29,100 @@ def as_json(text: str) -> tuple[str, str] | None:
         return None
     if isinstance(value, float) and value.is_integer():
         return text, "integer"
-    return text, _TYPE_NAMES[type(value)]
+    return text, TYPE_NAMES[type(value)]
 
 
-def _alternatives(schema: Any, root: Json) -> list[Json]:
-    """A schema and every one that it refers to or combines."""
-    found: dict[int, Json] = {}
-    pending = [schema]
-    while pending:
-        if not isinstance(schema := pending.pop(), dict) or id(schema) in found:
-            continue
-        found[id(schema)] = schema
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-            target: Any = root
-            for step in unquote(reference).split("/")[1:]:
-                target = (
-                    target.get(step.replace("~1", "/").replace("~0", "~"))
-                    if isinstance(target, dict)
-                    else None
-                )
-            pending.append(target)
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += _listed(schema.get(keyword))
-    return list(found.values())
+class _Respelling:
+    """Passes on JSON text that comes in pieces, with Python's constants respelt."""
 
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._in_string, self._unfinished = sink, False, ""
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    def write(self, text: str) -> None:
+        pieces, self._unfinished = _PIECE.findall(self._unfinished + text), ""
+        for index, piece in enumerate(pieces, 1):
+            self._in_string ^= piece == '"'
+            if index == len(pieces) and (piece == "\\" or (piece.isalpha() and not self._in_string)):
+                self._unfinished = piece
+            else:
+                self._sink(piece if self._in_string else _TWINS.get(piece, piece))
 
-
-def allowed_types(parameters: Json, key: str) -> set[str]:
-    """Empty where the schema doesn't say."""
-    objects = _alternatives(parameters, parameters)
-    tables = [schema["properties"] for schema in objects if isinstance(schema.get("properties"), dict)]
-    declared = [table[key] for table in tables if key in table]
-    declared = declared or [schema.get("additionalProperties") for schema in objects]
-    types: set[str] = set()
-    for schema in _alternatives({"anyOf": declared}, parameters):
-        values = [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
-        types.update(str(name).lower() for name in _listed(schema.get("type")))
-        if "type" not in schema:
-            types.update(_TYPE_NAMES[type(value)] for value in values)
-            types.update(
-                name for name, sign in (("object", "properties"), ("array", "items")) if sign in schema
-            )
-        if schema.get("nullable") is True:
-            types.add("null")
-    return types | {"integer"} if "number" in types else types
+    def end(self) -> None:
+        self._sink(self._unfinished)
 
 
 class Arguments:
-    """A JSON object, written a member at a time. Strings stream; other values wait to be converted."""
+    """A JSON object, written a member at a time.
+
+    A value is held until its type is known. A string is known early, and streams. So does an array or
+    object that grows long, though it can then no longer fall back to being a string.
+    """
 
     def __init__(self, call: Call, *, newline_ends_values: bool = False) -> None:
         self._call, self._newline_ends_values = call, newline_ends_values
         self._newline = ""  # held back, since it is framing if the value's closer follows
         self._opening = "{"
         self._types: set[str] = set()
-        self._held: list[str] | None = None  # None once the value is known to be a string
+        self._held: list[str] | None = None  # None once the value streams
+        self._container: _Respelling | None = None
 
     def key(self, key: str) -> None:
         self._call.write(f'{self._opening}"{escape(key)}": ')
         self._opening = ", "
-        self._types = allowed_types(self._call.tools.get(self._call.name or "", {}), key) or {"string"}
-        self._held, self._newline = [], ""
+        self._types = allowed_types(self._call.parameters, key) or {"string"}
+        self._held, self._newline, self._container = [], "", None
+
+    def value(
+        self, tape: Tape, run: re.Pattern[str] | None, closer: Callable[[Tape], Reads[bool]]
+    ) -> Reads[bool]:
+        """Read a value and its closer, which is tried wherever `run` stops. False if the call ends first."""
+        if closed := (yield from text_until(tape, self._call, run, closer, self._text)):
+            self._end_value()
+        elif tape.cut:
+            self._stream_if_container()
+        else:
+            self._stream_as_string()
+        return closed
+
+    def end(self) -> None:
+        self._call.write_last("{}" if self._opening == "{" else "}")
 
     def _text(self, text: str) -> None:
         if self._newline:
             text, self._newline = "\n" + text, ""
         if self._newline_ends_values and text[-1] == "\n":
             text, self._newline = text[:-1], "\n"
-        if self._held is None:
+        if self._container:
+            self._container.write(text)
+        elif self._held is None:
             self._call.write(escape(text))
-            return
-        self._held.append(text)
-        if "string" in self._types and not any(null.startswith("".join(self._held)) for null in _NULLS):
-            self._as_string()
+        else:
+            self._held.append(text)
+            if "string" in self._types and not any(null.startswith("".join(self._held)) for null in _NULLS):
+                self._stream_as_string()
+            elif len(self._held) == _LONGEST_HELD:
+                self._stream_if_container()
 
     def _end_value(self) -> None:
-        if self._held is not None:
-            literal = as_json("".join(self._held))
-            if literal and literal[1] in self._types - {"string"}:
-                self._call.write(literal[0])
-                return
-        self._as_string()
-        self._call.write('"')
+        literal = as_json("".join(self._held)) if self._held else None
+        if self._container:
+            self._container.end()
+        elif literal and literal[1] in self._types - {"string"}:
+            self._call.write(literal[0])
+        else:
+            self._stream_as_string()
+            self._call.write('"')
 
-    def _as_string(self) -> None:
+    def _stream_as_string(self) -> None:
         if self._held is not None:
             self._call.write('"' + escape("".join(self._held)))
             self._held = None
 
-    def end(self) -> None:
-        self._call.write_last("{}" if self._opening == "{" else "}")
-
-    def value(
-        self, tape: Tape, run: re.Pattern[str] | None, closer: Callable[[Tape], Reads[bool]]
-    ) -> Reads[bool]:
-        """Read a value and its closer, which is tried wherever `run` stops. False if the call ends first."""
-        if not (yield from text_until(tape, self._call, run, closer, self._text)):
-            if not tape.cut:
-                self._as_string()
-            return False
-        self._end_value()
-        return True
+    def _stream_if_container(self) -> None:
+        text = "".join(self._held or ()).lstrip()
+        if _CONTAINERS.get(text[:1]) in self._types:
+            self._held, self._container = None, _Respelling(self._call.write)
+            self._container.write(text)
 
 
 def text_until(
