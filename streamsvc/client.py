@@ -90,6 +90,8 @@ class Client:
             raise ConnectionError("the client is not connected: use `async with Client(url) as client`")
         try:
             await self._socket.send(msgspec.msgpack.encode(frame))
+        except OverflowError:  # MessagePack's integers have 64 bits, but the server reads JSON too
+            await self._socket.send(msgspec.json.encode(frame), text=True)
         except ConnectionClosed as error:
             raise ConnectionError(f"the connection is closed: {error}") from None
 

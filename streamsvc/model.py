@@ -2,6 +2,8 @@
 
 import logging
 import os
+import textwrap
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,7 +88,7 @@ class Model:
         sampled = config.get("do_sample", "temperature" in defaults)
         defaults["temperature"] = defaults.get("temperature", 1.0) if sampled else 0.0
         try:
-            parse_request({"messages": [{"role": "user"}], **defaults})
+            parse_request({"messages": [{"role": "user", "content": ""}], **defaults})
         except RequestError as error:
             raise LoadError(f"can't use generation_config.json of {self.name}: {error}") from None
         return defaults
@@ -109,21 +111,19 @@ def _download(
     import huggingface_hub
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-    class Quiet(tqdm):
+    class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+            hidden = {} if show_progress else {"disable": True}
+            super().__init__(*args, **kwargs | hidden)  # type: ignore[no-untyped-call]
+            bars.callback(self.close)  # the hub leaves its bars open, and they would garble later lines
 
     try:
-        bars = None if show_progress else Quiet
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=bars
-            )
-        )
+        with ExitStack() as bars:
+            download = huggingface_hub.snapshot_download
+            return Path(download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
     except Exception as error:  # the hub's client raises its own errors, httpx's and the system's
-        raise LoadError(
-            f"the model {name} is no folder, and the hub did not supply it: {_first_line(error)}"
-        ) from None
+        cause = _first_line(error.__cause__ or error)
+        raise LoadError(f"the model {name} is no folder, and the hub did not supply it: {cause}") from None
 
 
 def _read_template(path: Path) -> str:
@@ -136,5 +136,6 @@ def _read_template(path: Path) -> str:
     return source
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+def _first_line(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0].partition(" (Request ID")[0]
+    return textwrap.shorten(line, 200, placeholder="…") or type(error).__name__

@@ -1,6 +1,7 @@
 """The server's pipeline with no socket, for programs that aren't async."""
 
 import asyncio
+import atexit
 import os
 import queue
 import threading
@@ -56,6 +57,7 @@ class LLM:
         self._thread = threading.Thread(target=self._loop.run_forever, name="streamsvc", daemon=True)
         self._thread.start()
         self._resources = AsyncExitStack()
+        atexit.register(self.close)
         try:
             self._pipeline, _ = self._run(self._resources.enter_async_context(open_pipeline(options)))
         except BaseException:
@@ -70,6 +72,7 @@ class LLM:
 
     def close(self) -> None:
         """Stop the engine. Requests that are still running end with an error."""
+        atexit.unregister(self.close)
         if not self._loop.is_closed():
             self._run(self._shut_down())
             self._loop.call_soon_threadsafe(self._loop.stop)

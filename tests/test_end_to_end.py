@@ -101,6 +101,7 @@ def test_what_cannot_start_says_why_in_one_line(server, trained_folder, tmp_path
         (["serve", "not a/hub/name", "--port", 0], "the hub did not supply it"),
         (["serve", base, "--port", 0], "has no chat template"),
         (["serve", trained_folder, "--max-running", 0], "max_running"),
+        (["serve", trained_folder, "--port", 0, "--kv-cache-size", "500TB"], "the device has"),
         (["inspect", trained_folder, tmp_path / "absent.json"], "No such file"),
     ]:
         result = streamsvc(*arguments)
@@ -118,7 +119,9 @@ async def test_running_requests_get_an_error_when_either_process_ends(trained_fo
             frames = client.stream(trained.GREETING, ignore_eos=True)
             await anext(frames)
             os.kill(*(engine, signal.SIGKILL) if victim == "engine" else (pid, signal.SIGINT))
-            with pytest.raises(RequestError, match="engine process has stopped"):
+            with pytest.raises(
+                RequestError, match="engine process has stopped" if status else "shutting down"
+            ):
                 _ = [frame async for frame in frames]
         assert server.process.wait(30) == status
         with pytest.raises(ProcessLookupError):

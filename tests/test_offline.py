@@ -78,7 +78,7 @@ async def test_closing_ends_running_requests_with_an_error(trained_folder):
     frames = llm.stream(trained.GREETING, ignore_eos=True)
     next(frames)
     llm.close()
-    with pytest.raises(RequestError, match="engine process has stopped"):
+    with pytest.raises(RequestError, match="shutting down"):
         list(frames)
     with pytest.raises(RuntimeError, match="closed"):
         llm.chat(trained.GREETING)

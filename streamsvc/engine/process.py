@@ -47,6 +47,7 @@ class EngineProcess:
         self._ids = count()
         self._receivers: dict[int, Receiver] = {}
         self._ready = asyncio.Event()
+        self._reason = "the engine process has stopped"
         self.stopped = asyncio.create_task(self._listen(reader))  # its result says why
 
     async def ready(self) -> None:
@@ -67,23 +68,25 @@ class EngineProcess:
 
         return abort
 
+    async def close(self) -> None:
+        self._reason = "the service is shutting down"
+        self._writer.transport.abort()
+        await self.stopped
+
     def _send(self, command: Submit | Abort) -> None:
         if not self._writer.is_closing():
             self._writer.write(pack(command))
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
-        decode, reason = msgspec.msgpack.Decoder(Event).decode, "the engine process has stopped"
+        decode = msgspec.msgpack.Decoder(Event).decode
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
                 match decode(await reader.readexactly(size)):
                     case Step(outputs):
                         for id, output in outputs.items():
-                            if (
-                                receive := self._receivers.pop(id, None)
-                                if output.finish
-                                else self._receivers.get(id)
-                            ):
+                            find = self._receivers.pop if output.finish else self._receivers.get
+                            if receive := find(id, None):
                                 receive(output)
                     case Progress(text, warning):
                         log.log(logging.WARNING if warning else logging.INFO, "%s", text)
@@ -91,11 +94,11 @@ class EngineProcess:
                         self.max_model_len, self.vocab_size = max_model_len, vocab_size
                         self._ready.set()
                     case Failed(message):
-                        reason = message
+                        self._reason = message
         self._ready.set()
         while self._receivers:
-            self._receivers.popitem()[1](_failure(reason))
-        return reason
+            self._receivers.popitem()[1](_failure(self._reason))
+        return self._reason
 
 
 def _failure(reason: str) -> RequestError:
@@ -123,8 +126,7 @@ async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[En
         try:
             yield engine
         finally:
-            writer.transport.abort()
-            await engine.stopped
+            await engine.close()
     finally:
         process.kill()  # it holds nothing that needs saving
         process.wait()

@@ -54,7 +54,9 @@ def build_engine(config: ModelConfig, weights: Weights, options: EngineOptions, 
     runner = (_cuda_runner if device == "cuda" else _cpu_runner)(
         config, weights, pages, max_len, seats, report
     )
-    return Engine(runner, seats + _DEFAULTS[device].prefill_tokens, overlap=device == "cuda")
+    # The reference attention keeps every score, so only short chunks fit in memory.
+    budget = _DEFAULTS["cpu" if runner.decoder.ops is reference else device].prefill_tokens
+    return Engine(runner, seats + budget, overlap=device == "cuda")
 
 
 def _device(options: EngineOptions) -> torch.device:
@@ -82,14 +84,18 @@ def _size_cache(
     token_bytes = 2 * config.layers * config.kv_heads * config.head_size * weights.norm.element_size()
     wanted = options.max_model_len or config.max_positions
     window_bytes = -(-wanted // PAGE_SIZE) * PAGE_SIZE * token_bytes
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if options.kv_cache_size:
         size = options.kv_cache_size
+        if size > (memory := torch.cuda.mem_get_info()[0] if weights.norm.is_cuda else memory):
+            raise LoadError(f"--kv-cache-size is {size:,} bytes, but the device has {memory:,}")
     elif weights.norm.is_cuda:
         free, total = torch.cuda.mem_get_info()
-        sampling_tables = 16 * seats * config.vocab_size
+        sampling_tables = (
+            26 * seats * config.vocab_size
+        )  # two runners' tables during the self-check, and logits
         size = min(free - max(total // 10, 2**30) - sampling_tables, seats * window_bytes)
     else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         size = min(max(window_bytes, _CPU_CACHE_TOKENS * token_bytes), memory // 4)
 
     pages = max(size, 0) // (token_bytes * PAGE_SIZE)
@@ -146,5 +152,9 @@ def checked_runner(build_fast: Callable[[], Runner], plain: Runner, report: Repo
             return fast
     except Exception as error:  # a compiler or driver can fail in any way, and slow beats down
         problem = f"{type(error).__name__}: {error}"
+    try:
+        selfcheck.disagreement(plain, plain)
+    except Exception as error:  # a fault on the device outlasts the kernel that made it
+        raise LoadError(f"the device failed its self-check ({problem}), and then: {error}") from None
     report(Progress(f"SELF-CHECK FAILED: {problem}. Serving through the slow reference operations.", True))
     return plain

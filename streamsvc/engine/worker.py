@@ -4,9 +4,11 @@ It lives until its socket closes, so it can't outlive the front end.
 """
 
 import gc
+import os
 import select
 import socket
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,7 +63,16 @@ def _serve(engine: Engine, link: _Link) -> None:
             link.send(Step(outputs))
 
 
+def _exit_on_hang_up(descriptor: int) -> None:
+    """Loading and compiling take minutes, in which the main thread doesn't look at the socket."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
+
+
 def main(descriptor: str, folder: str, options: str) -> None:
+    threading.Thread(target=_exit_on_hang_up, args=[int(descriptor)], daemon=True).start()
     link = _Link(socket.socket(fileno=int(descriptor)))
     with suppress(ConnectionError), torch.inference_mode():
         try:

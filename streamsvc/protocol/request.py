@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.text import well_formed
@@ -88,7 +88,7 @@ class _Call(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[str | _Part] | None = None
+    content: str | list[str | _Part] | UnsetType | None = UNSET
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
@@ -138,6 +138,8 @@ def parse_request(body: Any) -> Request:
 
 
 def _check_message(message: _Message, where: str) -> None:
+    if message.content is UNSET and message.role != "assistant":  # its text may be under a wrong key
+        raise RequestError(f"{where} has no `content`", param=where)
     if message.tool_calls and message.role != "assistant":
         raise RequestError(f"{where} has `tool_calls`, which only an assistant makes", param=where)
     for part in message.content if isinstance(message.content, list) else ():

@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from loadtest.shapes import QWEN3
+from streamsvc import LoadError
 from streamsvc.engine.config import parse_config
 from streamsvc.engine.decoder import Decoder
 from streamsvc.engine.runner import Runner, batch_buckets
@@ -83,3 +84,9 @@ def test_a_failed_self_check_is_loud_and_falls_back(fast, fault, message):
     plain, reports = runner_with(fast), []
     assert checked_runner(lambda: runner_with(fast, **fault), plain, reports.append) is plain
     assert [(report.warning, message in report.text) for report in reports] == [(True, True)]
+
+
+def test_a_device_that_fails_the_reference_too_is_an_error(fast):
+    broken = runner_with(fast, silu_mul=None)
+    with pytest.raises(LoadError, match=r"failed its self-check.*TypeError"):
+        checked_runner(lambda: broken, broken, print)

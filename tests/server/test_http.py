@@ -48,6 +48,7 @@ async def test_tokenize(options):
         ("GET", "/v1/stream", None, 426, "upgrade_required"),
         ("POST", "/tokenize", b"{", 400, "invalid_json"),
         ("POST", "/tokenize", b"[]", 400, "invalid_request"),
+        ("POST", "/tokenize", {"messages": [{"role": "user", "text": "Hi"}]}, 400, "invalid_request"),
         ("POST", "/tokenize", {"messages": HELLO, "model": "other"}, 404, "model_not_found"),
         ("POST", "/tokenize", "huge", 413, "request_too_large"),
     ],
