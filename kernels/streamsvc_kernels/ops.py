@@ -106,6 +106,9 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`silu(gate) * up` of the two halves of `[T, 2 * inner]`."""
 
+    def mask_logits(self, logits: Tensor, masks: Tensor) -> None:
+        """Set to -inf each of `[B, V]` whose bit is clear in `[B, ceil(V / 32)]`, the lowest bit first."""
+
     def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
         """Draw one int32 token for each row of `[B, V]`, and add it to `state.counts`.
 

@@ -83,6 +83,11 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return (F.silu(gate) * up).to(gate_up.dtype)
 
 
+def mask_logits(logits: Tensor, masks: Tensor) -> None:
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    logits.masked_fill_((masks[:, tokens // 32] >> tokens % 32) & 1 == 0, -torch.inf)
+
+
 def _mix(x: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finaliser, on the low half of an int64."""
     x = x & 0xFFFFFFFF

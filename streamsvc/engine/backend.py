@@ -5,9 +5,11 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from streamsvc.protocol.constraint import Constraint
 from streamsvc.protocol.errors import RequestError
 
 Finish = Literal["stop", "length"]
+Scored = list[tuple[int, float]]  # ids with their logprobs: the one drawn, then the likeliest in order
 
 
 class Sampling(Struct, frozen=True):
@@ -29,12 +31,15 @@ class Job(Struct, frozen=True):
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # None asks for no logprobs at all
 
 
 class Output(Struct, array_like=True):
     token_ids: list[int]  # a stop id is included
     finish: Finish | None = None
     cached_tokens: int = 0
+    logprobs: list[Scored] = []  # one for each token, if the job asked
 
 
 Receiver = Callable[[Output | RequestError], None]

@@ -1,30 +1,92 @@
 """The engine's loop: schedule, launch, apply."""
 
 from collections import deque
-from collections.abc import Callable
+from concurrent import futures
 
-from streamsvc.engine.backend import Output
-from streamsvc.engine.runner import Runner
+from llguidance import LLTokenizer
+
+from streamsvc.engine.backend import Job, Output
+from streamsvc.engine.guide import GrammarError, Guide
+from streamsvc.engine.runner import Pending, Runner
 from streamsvc.engine.scheduler import Plan, Scheduler
+
+Results = dict[int, Output | str]  # by job. Text says why its grammar failed.
 
 
 class Engine:
     """With `overlap`, a step is launched before the last is read, so the device never waits for Python."""
 
+    tokenizer: LLTokenizer  # must be set before a job with a constraint is added
+
     def __init__(self, runner: Runner, token_budget: int, *, overlap: bool) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner.cache.shape[2], runner.seats, token_budget)
         self._ahead = int(overlap)
-        self._launched: deque[tuple[Plan, Callable[[], list[int]]]] = deque()
+        self._launched: deque[tuple[Plan, Pending]] = deque()
+        self._compiler = futures.ThreadPoolExecutor(1)
+        self._compiling: dict[int, tuple[Job, futures.Future[Guide]]] = {}
+        self._guides: dict[int, Guide] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences or self._launched)
+        return bool(self.scheduler.sequences or self._launched or self._compiling)
 
-    def step(self) -> dict[int, Output]:
-        if plan := self.scheduler.schedule():
+    def add(self, id: int, job: Job) -> None:
+        if job.constraint:
+            self._compiling[id] = job, self._compiler.submit(Guide, self.tokenizer, job.constraint)
+        else:
+            self.scheduler.add(id, job)
+
+    def remove(self, id: int) -> None:
+        if id in self._compiling:
+            self._compiling.pop(id)[1].cancel()
+        self._guides.pop(id, None)
+        self.scheduler.remove(id)
+
+    def step(self) -> Results:
+        self._admit_compiled()
+        results: Results = {}
+        plan = self.scheduler.schedule()
+        if any(s.job.constraint or s.job.top_logprobs is not None for s in plan.sampled):
+            # A mask needs the last step's token. It is built while the device runs this step's layers.
+            draw = self.runner.launch_forward(plan)
+            results = self._read() if self._launched else {}
+            self._launched.append((plan, draw(self._masks(plan, results))))
+        elif plan:
             self._launched.append((plan, self.runner.launch(plan)))
-        if len(self._launched) <= (self._ahead if plan else 0):
-            return {}
-        plan, wait = self._launched.popleft()
-        return self.scheduler.apply(plan, wait())
+        if len(self._launched) > (self._ahead if plan else 0):
+            results |= self._read()
+        return results
+
+    def _admit_compiled(self) -> None:
+        while self._compiling:
+            id, (job, guide) = next(iter(self._compiling.items()))
+            if not futures.wait([guide], timeout=0 if self.scheduler.sequences else 0.005).done:
+                return
+            del self._compiling[id]
+            self._guides[id] = guide.result()
+            self.scheduler.add(id, job)
+
+    def _masks(self, plan: Plan, results: Results) -> dict[int, bytes]:
+        masks = {}
+        for row, sequence in enumerate(plan.sampled):
+            try:
+                if guide := self._guides.get(sequence.id):
+                    masks[row] = guide.mask()
+            except GrammarError as error:
+                results[sequence.id] = str(error)
+                self.remove(sequence.id)
+        return masks
+
+    def _read(self) -> Results:
+        plan, pending = self._launched.popleft()
+        outputs = self.scheduler.apply(plan, pending.tokens())
+        for row, scored in pending.logprobs().items():
+            if output := outputs.get(plan.sampled[row].id):
+                output.logprobs = [scored]
+        for id in self._guides.keys() & outputs:
+            if outputs[id].finish:
+                del self._guides[id]
+            else:
+                self._guides[id].advance(*outputs[id].token_ids)
+        return {**outputs}

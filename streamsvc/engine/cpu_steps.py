@@ -35,7 +35,8 @@ def compiled(runner: Runner) -> Steps:
             *map(as_array, (runner.rows, runner.logits, runner.tokens)),
         ]
     )
-    small = (size for size in runner.buckets if size <= cpu.MAX_NUMBA_ROWS)
-    return runner.decode_steps | {
-        size: partial(step.run, arrays, size, numba.get_num_threads()) for size in small
+    return runner.steps | {
+        (size, part): partial(step.run, arrays, size, size if part == "whole" else 0, numba.get_num_threads())
+        for size, part in runner.steps
+        if size <= cpu.MAX_NUMBA_ROWS and part != "draw"
     }

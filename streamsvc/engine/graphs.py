@@ -1,4 +1,4 @@
-"""Captures the decode step of every batch bucket as a CUDA graph."""
+"""Captures the decode steps of every batch bucket as CUDA graphs."""
 
 import gc
 
@@ -9,18 +9,18 @@ from streamsvc.engine.runner import Steps
 
 def capture(steps: Steps) -> Steps:
     """Return functions that replay `steps`. The static buffers must hold padding alone."""
-    pool, replays = torch.cuda.graph_pool_handle(), {}
-    stream = torch.cuda.Stream()
+    replays: Steps = {}
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     torch.cuda.synchronize()
     gc.disable()  # freeing a tensor in mid-capture would corrupt the graph
     try:
-        for size in sorted(steps, reverse=True):  # the smaller graphs then fit in the largest one's memory
+        for key in sorted(steps, reverse=True):  # the smaller graphs then fit in the largest one's memory
             with torch.cuda.stream(stream):
-                steps[size]()  # compiles kernels and makes cuBLAS's workspace, which a capture can't
+                steps[key]()  # compiles kernels and makes cuBLAS's workspace, which a capture can't
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool, stream=stream):
-                steps[size]()
-            replays[size] = graph.replay
+                steps[key]()
+            replays[key] = graph.replay
     finally:
         gc.enable()
     torch.cuda.synchronize()

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from streamsvc.engine.backend import Job, Output
+from streamsvc.protocol.constraint import TokenTable
 from streamsvc.protocol.errors import LoadError
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -28,6 +29,12 @@ class EngineOptions(Struct, frozen=True):
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise LoadError(f"bad option: {error}".replace("$.", "")) from None
+
+
+class Learn(Struct, tag=True, array_like=True):
+    """The first command, and the only one before `Ready`."""
+
+    table: TokenTable
 
 
 class Submit(Struct, tag=True, array_like=True):
@@ -54,10 +61,10 @@ class Failed(Struct, tag=True):
 
 
 class Step(Struct, tag=True):
-    outputs: dict[int, Output]
+    outputs: dict[int, Output | str]  # text says why a job's grammar failed
 
 
-Command = Submit | Abort
+Command = Learn | Submit | Abort
 Event = Progress | Ready | Failed | Step
 
 

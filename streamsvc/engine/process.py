@@ -13,19 +13,22 @@ from pathlib import Path
 
 import msgspec
 
-from streamsvc.engine.backend import Job, Receiver
+from streamsvc.engine.backend import Job, Output, Receiver
 from streamsvc.engine.messages import (
     HEADER,
     Abort,
+    Command,
     EngineOptions,
     Event,
     Failed,
+    Learn,
     Progress,
     Ready,
     Step,
     Submit,
     pack,
 )
+from streamsvc.protocol.constraint import TokenTable
 from streamsvc.protocol.errors import LoadError, RequestError
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,8 @@ class EngineProcess:
         self._reason = "the engine process has stopped"
         self.stopped = asyncio.create_task(self._listen(reader))  # its result says why
 
-    async def ready(self) -> None:
+    async def ready(self, table: TokenTable) -> None:
+        self._send(Learn(table))
         await self._ready.wait()
         if self.stopped.done():
             raise LoadError(self.stopped.result())
@@ -73,9 +77,14 @@ class EngineProcess:
         self._writer.transport.abort()
         await self.stopped
 
-    def _send(self, command: Submit | Abort) -> None:
+    def _send(self, command: Command) -> None:
         if not self._writer.is_closing():
             self._writer.write(pack(command))
+
+    def _deliver(self, id: int, output: Output | str) -> None:
+        find = self._receivers.pop if isinstance(output, str) or output.finish else self._receivers.get
+        if receive := find(id, None):
+            receive(_grammar_failure(output) if isinstance(output, str) else output)
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         decode = msgspec.msgpack.Decoder(Event).decode
@@ -85,9 +94,7 @@ class EngineProcess:
                 match decode(await reader.readexactly(size)):
                     case Step(outputs):
                         for id, output in outputs.items():
-                            find = self._receivers.pop if output.finish else self._receivers.get
-                            if receive := find(id, None):
-                                receive(output)
+                            self._deliver(id, output)
                     case Progress(text, warning):
                         log.log(logging.WARNING if warning else logging.INFO, "%s", text)
                     case Ready(max_model_len, vocab_size):
@@ -105,9 +112,13 @@ def _failure(reason: str) -> RequestError:
     return RequestError(reason, code="engine_failed", status=500)
 
 
+def _grammar_failure(reason: str) -> RequestError:
+    return RequestError(f"the schema could not be followed: {reason}", code="unsupported_schema")
+
+
 @asynccontextmanager
 async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
-    """Spawn the engine, which loads in the background: await its `ready()`."""
+    """Spawn the engine, which loads in the background: await its `ready`."""
     ours, theirs = socket.socketpair()
     arguments = str(theirs.fileno()), str(folder), msgspec.json.encode(options).decode()
     # With our own path, both processes run the same code.

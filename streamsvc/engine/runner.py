@@ -3,22 +3,36 @@
 A step of decodes alone is a fixed-shape function of static buffers, padded to a bucket: CUDA replays
 it as a graph, and the CPU runs it as one compiled call. A step with prompt chunks has any shape and
 runs eagerly.
+
+Either can be run in two halves, for a batch with grammars or logprobs: the forward pass, then the draw.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from streamsvc.engine.backend import Scored
 from streamsvc.engine.decoder import Batch, Decoder
+from streamsvc.engine.logprobs import Logprobs
 from streamsvc.engine.pages import SPARE_PAGE
 from streamsvc.engine.scheduler import Plan, Sequence, Span
+from streamsvc.engine.transfer import download, stage, upload
 from streamsvc_kernels.ops import PAGE_SIZE, SETTINGS, SamplingState
 
-Steps = dict[int, Callable[[], None]]  # by batch size
+Steps = dict[tuple[int, Literal["whole", "forward", "draw"]], Callable[[], object]]  # by batch size, and part
+
+
+class Pending(NamedTuple):
+    """Calling either waits for the device. Both go by row, which is the place in `plan.sampled`."""
+
+    tokens: Callable[[], list[int]]
+    logprobs: Callable[[], dict[int, Scored]] = dict
 
 
 def batch_buckets(largest: int) -> list[int]:
@@ -30,11 +44,15 @@ def _slot(sequence: Sequence, position: int) -> int:
     return sequence.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
 
+def _rows(decodes: list[Span]) -> list[tuple[int, int, int]]:
+    return [(sequence.seat, start, _slot(sequence, start)) for sequence, start, _ in decodes]
+
+
 class Runner:
     def __init__(self, decoder: Decoder, cache: Tensor, seats: int) -> None:
         self.decoder, self.cache, self.seats = decoder, cache, seats
         self.buckets = batch_buckets(seats)
-        self._on_cuda = cache.device.type == "cuda"
+        self._upload = partial(upload, device=cache.device)
         zeros, vocab_size = partial(torch.zeros, device=cache.device), decoder.config.vocab_size
 
         # One row a seat, and a last one for padding.
@@ -52,30 +70,76 @@ class Runner:
         self.rows = self._upload([self._padding] * seats)
         self.logits = cache.new_empty(seats, vocab_size)
         self.tokens = zeros(seats, dtype=torch.int32)
-        self.decode_steps: Steps = {size: partial(self._decode_step, size) for size in self.buckets}
+        self.masks = zeros(seats, -(-vocab_size // 32), dtype=torch.int32)  # only a draw by itself reads them
+        self.steps: Steps = {}
+        for size in self.buckets:
+            self.steps[size, "whole"] = partial(self._decode_step, size)
+            self.steps[size, "forward"] = partial(self._decode_forward, size)
+            self.steps[size, "draw"] = partial(self._masked_draw, size)
 
-    def launch(self, plan: Plan) -> Callable[[], list[int]]:
-        """Start a step. Calling the result waits for the tokens of `plan.sampled`."""
+    def launch(self, plan: Plan) -> Pending:
+        size = self._prepare(plan)
+        if plan.chunks:
+            self._draw(*self._mixed_forward(plan))
+        else:
+            self.steps[size, "whole"]()
+        return Pending(download(self.tokens[: len(plan.sampled)]))
+
+    def launch_forward(self, plan: Plan) -> Callable[[dict[int, bytes]], Pending]:
+        """Start the first half of a step that draws. The result starts the second, given some rows' masks."""
+        size = self._prepare(plan)
+        if plan.chunks:
+            logits, seats, positions = self._mixed_forward(plan)
+            self.logits[: len(seats)] = logits
+            self.rows[:size] = self._upload(self._padding)
+            self.rows[: len(seats), 0], self.rows[: len(seats), 1] = seats, positions
+        else:
+            self.steps[size, "forward"]()
+        wanted = {row: n for row, s in enumerate(plan.sampled) if (n := s.job.top_logprobs) is not None}
+        logprobs = Logprobs(self.logits, wanted) if wanted else None
+
+        def draw(masks: dict[int, bytes]) -> Pending:
+            self.masks[:size] = -1
+            if masks:
+                words = np.stack(
+                    [np.frombuffer(bits, np.int32, self.masks.shape[1]) for bits in masks.values()]
+                )
+                self.masks[self._upload(list(masks))] = self._upload(words)
+            self.steps[size, "draw"]()
+            tokens = self.tokens[: len(plan.sampled)]
+            return Pending(download(tokens), logprobs.of(tokens) if logprobs else dict)
+
+        return draw
+
+    def _prepare(self, plan: Plan) -> int:
+        """Seat the newcomers, fill in the rows of a decode step, and return the bucket."""
         for sequence in plan.admitted:
             self._take_seat(sequence)
-        rows = [(sequence.seat, start, _slot(sequence, start)) for sequence, start, _ in plan.decodes]
-        if plan.chunks:
-            return self._download(self._mixed_step(rows, plan.chunks, len(plan.sampled)))
-        size = self.buckets[bisect_left(self.buckets, len(rows))]
-        self.rows[:size].copy_(self._stage(rows + [self._padding] * (size - len(rows))), non_blocking=True)
-        self.decode_steps[size]()
-        return self._download(self.tokens[: len(rows)])
+        size = self.buckets[bisect_left(self.buckets, len(plan.sampled))]
+        if not plan.chunks:
+            rows = _rows(plan.decodes) + [self._padding] * (size - len(plan.decodes))
+            self.rows[:size].copy_(stage(rows, self.rows.device), non_blocking=True)
+        return size
 
     def _decode_step(self, size: int) -> None:
+        self._draw(*self._decode_forward(size))
+
+    def _decode_forward(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
         seats, positions, slots = self.rows[:size].T.contiguous()
         self.block_tables[seats, positions // PAGE_SIZE] = slots // PAGE_SIZE
         tables = self.block_tables.index_select(0, seats)
         batch = Batch(self.last_tokens.index_select(0, seats), positions, slots, tables, positions + 1, size)
-        logits = self.decoder.logits(batch, self.cache)
-        self.logits[:size] = logits
-        self.tokens[:size] = self._sample(logits, seats, positions)
+        self.logits[:size] = logits = self.decoder.logits(batch, self.cache)
+        return logits, seats, positions
 
-    def _mixed_step(self, decodes: list[tuple[int, int, int]], chunks: list[Span], sampled: int) -> Tensor:
+    def _masked_draw(self, size: int) -> None:
+        seats, positions, _ = self.rows[:size].T.contiguous()
+        self.decoder.ops.mask_logits(self.logits[:size], self.masks[:size])
+        self._draw(self.logits[:size], seats, positions)
+
+    def _mixed_forward(self, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, seats and positions of `plan.sampled`."""
+        decodes, chunks, sampled = _rows(plan.decodes), plan.chunks, len(plan.sampled)
         n, counts = len(decodes), [end - start for _, start, end in chunks]
         starts = [0, *accumulate(counts)]
         by_token = [(0, position, slot) for _, position, slot in decodes]
@@ -92,12 +156,12 @@ class Runner:
         batch = Batch(tokens, positions, slots, tables, lengths, n, self._upload(starts), max(counts))
         # Only the last chunk can stop short of its prompt's end, so the sampled sequences come first.
         logits = self.decoder.logits(batch, self.cache, last_rows[: max(sampled, 1)])
-        return self._sample(logits, seats[:sampled], lengths[:sampled] - 1) if sampled else tokens[:0]
+        return logits[:sampled], seats[:sampled], lengths[:sampled] - 1
 
-    def _sample(self, logits: Tensor, seats: Tensor, positions: Tensor) -> Tensor:
-        tokens = self.decoder.ops.sample(logits, seats, positions, self.sampling)
-        self.last_tokens[seats] = tokens
-        return tokens
+    def _draw(self, logits: Tensor, seats: Tensor, positions: Tensor) -> None:
+        if len(logits):
+            tokens = self.decoder.ops.sample(logits, seats, positions, self.sampling)
+            self.tokens[: len(tokens)] = self.last_tokens[seats] = tokens
 
     def _take_seat(self, sequence: Sequence) -> None:
         seat, state, wish = sequence.seat, self.sampling, sequence.job.sampling
@@ -113,24 +177,3 @@ class Runner:
             counts.index_add_(0, tokens[prompt:], torch.full_like(tokens[prompt:], 2, dtype=torch.int32))
             biased = self._upload(list(wish.logit_bias), torch.int64)
             state.bias[seat].zero_()[biased] = self._upload(list(wish.logit_bias.values()), torch.float32)
-
-    def _stage(self, values: object, dtype: torch.dtype = torch.int32) -> Tensor:
-        # A new pinned tensor each time: torch's allocator won't reuse one while a copy from it is pending.
-        return torch.tensor(values, dtype=dtype, pin_memory=self._on_cuda)
-
-    def _upload(self, values: object, dtype: torch.dtype = torch.int32) -> Tensor:
-        return self._stage(values, dtype).to(self.cache.device, non_blocking=True)
-
-    def _download(self, tokens: Tensor) -> Callable[[], list[int]]:
-        """Copy now, in stream order: the next step overwrites the static buffer."""
-        host = tokens.to("cpu", non_blocking=True, copy=True)
-        if not self._on_cuda:
-            return host.tolist
-        copied = torch.cuda.Event()
-        copied.record()
-
-        def wait() -> list[int]:
-            copied.synchronize()
-            return host.tolist()
-
-        return wait

@@ -29,7 +29,21 @@ def disagreement(fast: Runner, plain: Runner) -> str | None:
         return f"a decode step's logits are off by {error:.0%} of their spread"
     if tokens != resampled:
         return f"sampling drew the tokens {tokens} where the reference draws {resampled}"
+    if not _follows_masks(fast):
+        return "a masked step drew a token that its mask forbids"
     return None
+
+
+def _follows_masks(runner: Runner) -> bool:
+    """A prefill and a decode step, each in two halves."""
+    scheduler = Scheduler(runner.cache.shape[2], runner.seats, token_budget=16)
+    scheduler.add(0, Job([0], max_tokens=2))
+    for token in (3, runner.decoder.config.vocab_size - 1):
+        plan, mask = scheduler.schedule(), (1 << token).to_bytes(runner.masks[0].nbytes, "little")
+        if runner.launch_forward(plan)({0: mask}).tokens() != [token]:
+            return False
+        scheduler.apply(plan, [token])
+    return True
 
 
 def _trial(runner: Runner) -> tuple[Tensor, list[int], list[int]]:
@@ -40,11 +54,11 @@ def _trial(runner: Runner) -> tuple[Tensor, list[int], list[int]]:
         prompt = choose(range(decoder.config.vocab_size), k=min(length, decoder.max_len - 2))
         scheduler.add(id, Job(prompt, max_tokens=2, sampling=sampling))
     plan = scheduler.schedule()
-    scheduler.apply(plan, runner.launch(plan)())
+    scheduler.apply(plan, runner.launch(plan).tokens())
 
     runner.last_tokens.fill_(1)  # both runners go on alike, even if rounding made them draw differently
     plan = scheduler.schedule()
-    tokens = runner.launch(plan)()
+    tokens = runner.launch(plan).tokens()
     logits = runner.logits[: len(tokens)].to(torch.float32, copy=True)
     rows = torch.tensor([(span.sequence.seat, span.start) for span in plan.decodes], device=logits.device)
     return logits, tokens, reference.sample(logits, rows[:, 0], rows[:, 1], runner.sampling).tolist()

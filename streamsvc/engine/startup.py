@@ -119,11 +119,12 @@ def _cpu_runner(
     report(Progress("Warming up (the first start compiles the CPU kernels)"))
     decoder = Decoder(config, weights, cpu, max_len)
     runner = Runner(decoder, decoder.empty_cache(pages), seats)
-    runner.decode_steps = cpu_steps.compiled(runner)
+    runner.steps = cpu_steps.compiled(runner)
     scheduler = Scheduler(pages, seats, token_budget=128)
     scheduler.add(0, Job([0] * max(min(80, max_len - 2), 1), max_tokens=min(2, max_len - 1)))
     while plan := scheduler.schedule():
-        scheduler.apply(plan, runner.launch(plan)())
+        scheduler.apply(plan, runner.launch(plan).tokens())
+    runner.steps[1, "draw"]()
     return runner
 
 
@@ -137,8 +138,8 @@ def _cuda_runner(
         from streamsvc_kernels import gpu
 
         runner = Runner(Decoder(config, weights, gpu, max_len), cache, seats)
-        report(Progress(f"Compiling kernels and capturing {len(runner.buckets)} CUDA graphs"))
-        runner.decode_steps = graphs.capture(runner.decode_steps)
+        report(Progress(f"Compiling kernels and capturing {len(runner.steps)} CUDA graphs"))
+        runner.steps = graphs.capture(runner.steps)
         return runner
 
     return checked_runner(fast, Runner(plain, cache, seats), report)

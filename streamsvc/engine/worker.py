@@ -16,7 +16,20 @@ import msgspec
 import torch
 
 from streamsvc.engine.core import Engine
-from streamsvc.engine.messages import HEADER, Command, EngineOptions, Event, Failed, Ready, Step, Submit, pack
+from streamsvc.engine.guide import grammar_tokenizer
+from streamsvc.engine.messages import (
+    HEADER,
+    Abort,
+    Command,
+    EngineOptions,
+    Event,
+    Failed,
+    Learn,
+    Ready,
+    Step,
+    Submit,
+    pack,
+)
 from streamsvc.engine.startup import load_engine
 from streamsvc.protocol.errors import LoadError
 
@@ -49,16 +62,18 @@ class _Link:
 
 def _serve(engine: Engine, link: _Link) -> None:
     decoder = engine.runner.decoder
-    gc.collect()
-    gc.freeze()  # or a full collection walks all of torch between two tokens
-    link.send(Ready(decoder.max_len, decoder.config.vocab_size))
     while True:
         while not engine.busy or link.has_command():
-            command = link.receive()
-            if isinstance(command, Submit):
-                engine.scheduler.add(command.id, command.job)
-            else:
-                engine.scheduler.remove(command.id)
+            match link.receive():
+                case Submit(id, job):
+                    engine.add(id, job)
+                case Abort(id):
+                    engine.remove(id)
+                case Learn(table):
+                    engine.tokenizer = grammar_tokenizer(table, decoder.config.vocab_size)
+                    gc.collect()
+                    gc.freeze()  # or a full collection walks all of torch between two tokens
+                    link.send(Ready(decoder.max_len, decoder.config.vocab_size))
         if outputs := engine.step():
             link.send(Step(outputs))
 

@@ -83,7 +83,7 @@ def run(engine, prompts, count, sampling=None, stop_ids=()):
     """The tokens of each prompt, and its last output."""
     samplings = sampling if isinstance(sampling, list) else [sampling or Sampling()] * len(prompts)
     for id, (prompt, wish) in enumerate(zip(prompts, samplings, strict=True)):
-        engine.scheduler.add(id, Job(prompt, count, frozenset(stop_ids), wish))
+        engine.add(id, Job(prompt, count, frozenset(stop_ids), wish))
     tokens, last = [[] for _ in prompts], [None] * len(prompts)
     while engine.busy:
         for id, output in engine.step().items():

@@ -44,6 +44,14 @@ def test_decode_attention_ignores_unwritten_slots(dtype, window):
     torch.testing.assert_close(ours, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("ops", [cpu, reference])
+def test_a_mask_keeps_the_tokens_whose_bits_are_set(ops, dtype):
+    logits = torch.ones(2, 40, dtype=dtype)
+    ops.mask_logits(logits, torch.tensor([[5 - 2**31, 2], [-1, -1]], dtype=torch.int32))
+    assert [row.isfinite().nonzero().flatten().tolist() for row in logits] == [[0, 2, 31, 33], [*range(40)]]
+
+
 def test_activation_over_the_whole_range():
     gate_up = torch.stack([torch.linspace(-200, 200, 40_001), torch.ones(40_001)]).view(1, -1)
     torch.testing.assert_close(cpu.silu_mul(gate_up), reference.silu_mul(gate_up), rtol=1e-6, atol=1e-30)

@@ -1,5 +1,6 @@
 """What can be shown of the CUDA path without a card."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -22,8 +23,8 @@ def fake_steps(ops, config):
     with FakeTensorMode():
         decoder = Decoder(config, empty_weights(config, torch.bfloat16, torch.device("cpu")), ops, 40960)
         runner = Runner(decoder, decoder.empty_cache(20_000), seats=256)
-        for size in (1, 12, 256):
-            runner.decode_steps[size]()
+        for key in product((1, 12, 256), ("whole", "forward", "draw")):
+            runner.steps[key]()
 
 
 def test_the_captured_step_runs_on_fake_tensors():
@@ -34,7 +35,7 @@ def test_the_captured_step_runs_on_fake_tensors():
     with recorded_launches() as launches:
         fake_steps(gpu, parse_config(QWEN3["0.6B"] | {"num_hidden_layers": 2}))
     modules = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
-    assert modules == {"norm", "rope", "decode", "activation", "sampling"}
+    assert modules == {"norm", "rope", "decode", "activation", "mask", "sampling"}
     assert all(launch.compile(90).metadata.shared <= SHARED_MEMORY[90] for launch in launches)
 
 
@@ -77,6 +78,7 @@ def short_sighted(q, keys, values, tables, lengths, window, out):
         ({"decode_attention": short_sighted}, "logits are off"),
         ({"silu_mul": lambda x: reference.silu_mul(x) * torch.nan}, "logits are off"),
         ({"sample": lambda logits, *_: logits.argmin(-1).int()}, "sampling drew"),
+        ({"mask_logits": lambda *_: None}, "its mask forbids"),
         ({"silu_mul": None}, "TypeError"),
     ],
 )

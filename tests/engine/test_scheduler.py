@@ -7,6 +7,7 @@ import pytest
 
 from streamsvc.engine.backend import Job
 from streamsvc.engine.core import Engine
+from streamsvc.engine.runner import Pending
 from streamsvc.engine.scheduler import Scheduler
 
 
@@ -28,7 +29,7 @@ class PretendRunner:
         for sequence in plan.sampled:
             seen = [self.slots[sequence.pages[at // 16], at % 16] for at in range(sequence.computed)]
             self.last[sequence.seat] = following(seen)
-        return [self.last[sequence.seat] for sequence in plan.sampled].copy
+        return Pending([self.last[sequence.seat] for sequence in plan.sampled].copy)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -94,9 +95,9 @@ def test_with_overlap_the_next_step_is_launched_before_the_last_is_read():
     launch = runner.launch
 
     def logged(plan):
-        step, wait = sum(kind == "launch" for kind, _ in events), launch(plan)
+        step, wait = sum(kind == "launch" for kind, _ in events), launch(plan).tokens
         events.append(("launch", step))
-        return lambda: events.append(("read", step)) or wait()
+        return Pending(lambda: events.append(("read", step)) or wait())
 
     runner.launch = logged
     engine = Engine(runner, 16, overlap=True)

@@ -199,6 +199,16 @@ def test_pages_past_two_to_the_31_elements():
     check_attention("prefill_attention", q, *cache, indices([0, 1]), 1, NO_WINDOW)
 
 
+@every_dtype
+@pytest.mark.parametrize("vocab_size", [11, 4999])
+def test_mask_logits(vocab_size, dtype):
+    logits = randn(3, vocab_size, dtype=dtype)
+    masks, expected = indices(torch.randint(-(2**31), 2**31, (3, -(-vocab_size // 32)))), logits.clone()
+    gpu.mask_logits(logits, masks)
+    reference.mask_logits(expected, masks)
+    assert torch.equal(logits, expected)
+
+
 def setting(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalties=None):
     if penalties is None:
         return [temperature, top_k, top_p, min_p, math.nan, math.nan, math.nan, 0]

@@ -62,6 +62,7 @@ def record_step(model, dtype=torch.bfloat16, *, batch=4, pages=2560, window=4096
         gpu.decode_attention(q, keys, values, tables, per_row, window, out)
         gpu.prefill_attention(q, keys, values, tables, per_row, indices(batch + 1), batch, window, out)
         gpu.silu_mul(floats(batch, 2 * model.inner))
+        gpu.mask_logits(floats(batch, vocab_size), torch.empty(batch, vocab_size // 32, dtype=torch.int32))
         gpu.sample(floats(batch, vocab_size), per_row, per_row, state)
     return launches
 

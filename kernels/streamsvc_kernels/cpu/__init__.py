@@ -102,6 +102,10 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return out
 
 
+def mask_logits(logits: Tensor, masks: Tensor) -> None:
+    batched.mask_logits(as_array(logits), as_array(masks))
+
+
 def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
     tokens = torch.empty(len(logits), dtype=torch.int32)
     batched.sample(*map(as_array, (logits, seats, positions, *state, tokens)))

@@ -1,9 +1,10 @@
 """Each operation over a whole batch, its tasks shared among threads."""
 
+import numpy as np
 from numba import int64, prange
 
 from streamsvc_kernels.cpu import layer, sampling
-from streamsvc_kernels.cpu.numbers import Array, parallel
+from streamsvc_kernels.cpu.numbers import Array, narrow, parallel
 
 
 @parallel
@@ -46,6 +47,14 @@ def attention(
 def silu_mul(gate_up: Array, out: Array) -> None:
     for t in prange(len(out)):
         layer.silu_mul(int64(t), gate_up, out)
+
+
+@parallel
+def mask_logits(logits: Array, masks: Array) -> None:
+    for b in prange(len(logits)):
+        for i in range(logits.shape[1]):
+            if not (masks[b, i >> 5] >> (i & 31)) & 1:
+                logits[b, i] = narrow(np.float32(-np.inf), logits)
 
 
 @parallel

@@ -49,8 +49,8 @@ class Step(NamedTuple):
 
 
 @serial
-def run(step: Step, size: int, threads: int) -> None:
-    """Allocates the activations and lets the threads loose."""
+def run(step: Step, size: int, draws: int, threads: int) -> None:
+    """Allocates the activations and lets the threads loose. Tokens are drawn for the first `draws` rows."""
     s, dtype, hidden = step, step.embedding.dtype, step.embedding.shape[1]
     x, residual = np.empty((size, hidden), dtype), np.zeros((size, hidden), dtype)
     tables, lengths = np.empty((size, s.block_tables.shape[1]), np.int32), np.empty(size, np.int32)
@@ -69,15 +69,16 @@ def run(step: Step, size: int, threads: int) -> None:
     _in_parallel(
         threads,
         step,
+        draws,
         new_board(),
         (x, residual, np.empty_like(x), qkv, q, np.empty_like(q), gate_up, inner, tables, lengths),
     )
 
 
 @parallel
-def _in_parallel(threads: int, step: Step, board: Array, activations: tuple[Array, ...]) -> None:
+def _in_parallel(threads: int, step: Step, draws: int, board: Array, activations: tuple[Array, ...]) -> None:
     for _ in prange(threads):
-        _work(step, board, activations)
+        _work(step, draws, board, activations)
 
 
 @serial
@@ -87,7 +88,7 @@ def _project(board: Array, own: Array, x: Array, weight: Array, bias: Array, out
 
 
 @serial
-def _work(s: Step, board: Array, activations: tuple[Array, ...]) -> None:
+def _work(s: Step, draws: int, board: Array, activations: tuple[Array, ...]) -> None:
     """One thread's program. Each `while` is a stage."""
     x, residual, normed, qkv, q, attended, gate_up, inner, tables, lengths = activations
     own, size = join(board), len(x)
@@ -113,7 +114,7 @@ def _work(s: Step, board: Array, activations: tuple[Array, ...]) -> None:
     while claim(board, own, size):
         layer.add_rms_norm(own[TASK], x, residual, s.norm, s.eps, normed)
     _project(board, own, normed, s.head, s.norm[:0], s.logits)
-    while claim(board, own, size):
+    while claim(board, own, draws):
         t = own[TASK]
         seat, position, _ = s.rows[t]
         s.tokens[t] = sampling.sample(s.logits[t], seat, position, s.settings, s.seeds, s.counts, s.bias)

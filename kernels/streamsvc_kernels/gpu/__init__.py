@@ -8,6 +8,7 @@ except for activations that are only read. A block table may be a slice of a wid
 
 from streamsvc_kernels.gpu.activation import silu_mul
 from streamsvc_kernels.gpu.decode import decode_attention
+from streamsvc_kernels.gpu.mask import mask_logits
 from streamsvc_kernels.gpu.norm import add_rms_norm
 from streamsvc_kernels.gpu.prefill import prefill_attention
 from streamsvc_kernels.gpu.rope import rope_and_store
@@ -18,6 +19,7 @@ __all__ = [
     "add_rms_norm",
     "decode_attention",
     "linear",
+    "mask_logits",
     "prefill_attention",
     "rope_and_store",
     "sample",
