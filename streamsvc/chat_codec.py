@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 from streamsvc.chat.parser import Parser, Prompt
 from streamsvc.model import CodecOptions, Model
+from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.reply import Reply
-from streamsvc.protocol.request import Json, parse_request
+from streamsvc.protocol.request import Json, Request, parse_request
+
+_NEED_AN_ENGINE = ("tool_choice", "parallel_tool_calls", "response_format", "thinking_budget")
 
 
 class ChatCodec:
@@ -36,7 +39,12 @@ class ChatCodec:
 
     def encode(self, messages: Sequence[Json], **request: Any) -> Prompt:
         """The prompt, whose `ids` go to the engine."""
-        return self._codec.encode(parse_request(request | {"messages": messages}))
+        parsed = parse_request(request | {"messages": messages})
+        for name in _NEED_AN_ENGINE:
+            if getattr(parsed, name) != getattr(Request([]), name):
+                problem = f"`{name}` needs streamsvc's engine to enforce it, and `ChatCodec` has none"
+                raise RequestError(problem, code="unsupported_parameter", param=name)
+        return self._codec.encode(parsed)
 
     def parser(self, prompt: Prompt) -> Parser:
         """A parser for what the model generates after `prompt`."""

@@ -110,9 +110,12 @@ class LLM:
         frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
 
         async def forward() -> None:
-            async with aclosing(generation.frames()) as source:
-                async for frame in source:
-                    frames.put(frame)
+            async with aclosing(generation.batches()) as batches:
+                async for batch in batches:
+                    for frame in batch:
+                        frames.put(frame)
+            if generation.error:
+                raise generation.error
 
         forwarding = asyncio.run_coroutine_threadsafe(forward(), self._loop)
         forwarding.add_done_callback(lambda _: frames.put(None))

@@ -10,11 +10,13 @@ from streamsvc.chat.codec import Codec
 from streamsvc.chat.parser import Parser, Prompt
 from streamsvc.engine.backend import Backend, Job, Output, Sampling
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.frames import Frame
+from streamsvc.protocol.frames import Error, Frame
 from streamsvc.protocol.reply import Reply
 from streamsvc.protocol.request import Json, Request, parse_request
 
 log = logging.getLogger(__name__)
+
+_Ending = Literal["stop", "length", "cancelled"] | RequestError
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32 logits
 _SAMPLING = (
@@ -31,38 +33,58 @@ _SAMPLING = (
 class Generation:
     """One accepted request. Ids are parsed as they arrive, and frames wait, merging, for their reader."""
 
-    def __init__(self, backend: Backend, job: Job, parser: Parser) -> None:
+    def __init__(self, id: str, request: Request, backend: Backend, job: Job, parser: Parser) -> None:
+        self.id, self.request = id, request
+        self.error: RequestError | None = None  # why the batches ended without `Done`
         self._backend, self._job, self._parser = backend, job, parser
         self._abort: Callable[[], None] = lambda: None
         self._news = asyncio.Event()
-        self._cached_tokens = 0
-        self._ending: Literal["stop", "length", "cancelled"] | RequestError | None = None
+        self._cached_tokens = self._seq = 0
+        self._ending: _Ending | None = None
 
-    async def frames(self) -> AsyncGenerator[Frame, None]:
-        """From `Start` to `Done`, or to a `RequestError`. Closing it early aborts the job."""
+    async def batches(self) -> AsyncGenerator[list[Frame], None]:
+        """The frames that are ready, each time there are some. Closing it early aborts the job."""
         try:
-            if self._ending is None:
-                self._abort = self._backend.submit(self._job, self._receive)
+            self._start()
             while True:
                 ending = self._ending
                 self._news.clear()
-                for frame in self._parser.feed(()):
-                    yield frame
+                frames = self._parser.feed(())
                 if isinstance(ending, RequestError):
-                    raise ending
+                    self.error = ending
+                elif ending:
+                    frames += self._parser.finish(ending, self._cached_tokens)
+                if frames:
+                    self._seq += len(frames)
+                    yield frames
                 if ending:
-                    break
+                    return
                 await self._news.wait()
-            for frame in self._parser.finish(ending, self._cached_tokens):
-                yield frame
         finally:
             self._abort()
 
     async def reply(self) -> Reply:
-        return self._parser.reply([frame async for frame in self.frames()])
+        frames = [frame async for batch in self.batches() for frame in batch]
+        if self.error:
+            raise self.error
+        return self._parser.reply(frames)
+
+    def error_frame(self) -> Error:
+        assert self.error
+        return Error(self.id, self._seq, self.error.code, self.error.message)
 
     def cancel(self) -> None:
         self._end("cancelled")
+
+    def fail(self, error: RequestError) -> None:
+        self._end(error)
+
+    def _start(self) -> None:
+        try:
+            if self._ending is None:
+                self._abort = self._backend.submit(self._job, self._receive)
+        except RequestError as error:
+            self._end(error)
 
     def _receive(self, output: Output | RequestError) -> None:
         if isinstance(output, RequestError):
@@ -70,7 +92,12 @@ class Generation:
             return
         self._cached_tokens = output.cached_tokens
         try:
-            self._parser.read(output.token_ids)
+            if output.logprobs:
+                for id, scored in zip(output.token_ids, output.logprobs, strict=True):
+                    self._parser.note_logprobs(scored)
+                    self._parser.read([id])
+            else:
+                self._parser.read(output.token_ids)
         except Exception:  # a bug must end this request alone, not the backend's loop
             log.exception("the parser failed")
             self._end(RequestError("the output parser failed", code="internal_error", status=500))
@@ -78,7 +105,7 @@ class Generation:
             self._end(output.finish or "stop")
         self._news.set()
 
-    def _end(self, ending: Literal["stop", "length", "cancelled"] | RequestError) -> None:
+    def _end(self, ending: _Ending) -> None:
         self._ending = self._ending or ending
         self._abort()
         self._news.set()
@@ -95,14 +122,21 @@ class Pipeline:
 
     async def accept(self, body: Any, id: str = "") -> Generation:
         """Check and encode a request. Nothing is generated until its frames are read."""
-        prompt = await self.prompt(body)
-        return Generation(self.backend, self._job(prompt), self.codec.parser(prompt, id, self.name))
+        prompt, job = await asyncio.to_thread(self._prepare, body)
+        return Generation(id, prompt.request, self.backend, job, self.codec.parser(prompt, id, self.name))
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.name:
+            problem = f"unknown model {name[:100]!r}: the one served is {self.name!r}"
+            raise RequestError(problem, code="model_not_found", param="model", status=404)
+
+    def _prepare(self, body: Any) -> tuple[Prompt, Job]:
+        prompt = self._prompt(body)
+        return prompt, self._job(prompt)
 
     def _prompt(self, body: Any) -> Prompt:
         request = parse_request(body)
-        if request.model and request.model != self.name:
-            problem = f"unknown model {request.model[:100]!r}: the one served is {self.name!r}"
-            raise RequestError(problem, code="model_not_found", param="model", status=404)
+        self.check_model(request.model)
         return self.codec.encode(request)
 
     def _job(self, prompt: Prompt) -> Job:
@@ -118,7 +152,10 @@ class Pipeline:
                 raise RequestError(f"`{param}` has a token id outside the model's {vocab_size}", param=param)
         max_tokens = min(request.max_tokens or request.max_completion_tokens or room, room)
         stop_ids = frozenset() if request.ignore_eos else self.codec.stop_ids
-        return Job(prompt.ids, max_tokens, stop_ids, self._sampling(request))
+        top = request.top_logprobs if request.logprobs else None
+        return Job(
+            prompt.ids, max_tokens, stop_ids, self._sampling(request), self.codec.constraint(prompt), top
+        )
 
     def _sampling(self, request: Request) -> Sampling:
         asked = {name: value for name in _SAMPLING if (value := getattr(request, name)) is not None}

@@ -36,5 +36,5 @@ async def open_pipeline(options: ServiceOptions) -> AsyncIterator[tuple[Pipeline
         await asyncio.to_thread(model.fetch_weights)
     async with start_engine(model.folder, options.engine) as engine:
         codec = codec or await asyncio.to_thread(model.load_codec, options.codec)
-        await engine.ready()
+        await engine.ready(codec.token_table())
         yield Pipeline(options.served_model_name or model.name, codec, engine, defaults), engine.stopped

@@ -6,13 +6,16 @@ from streamsvc.engine.backend import Output
 
 
 class ScriptedBackend:
-    """Each job gets `script`, `chunk` ids at a time. With `hold`, it then waits to be aborted."""
+    """Each job gets `script`, `chunk` ids at a time. With `hold`, it then waits to be aborted.
+
+    Scripts in `upcoming` take its place, one for each job.
+    """
 
     vocab_size = 300_000
 
     def __init__(self, script=(), *, chunk=1, hold=False, max_model_len=4096):
         self.script, self.chunk, self.hold, self.max_model_len = list(script), chunk, hold, max_model_len
-        self.jobs = []
+        self.jobs, self.upcoming = [], []
         self.running = {}  # a receiver by task
 
     def submit(self, job, receive):
@@ -23,9 +26,11 @@ class ScriptedBackend:
         return task.cancel
 
     async def _play(self, job, receive):
-        ids = self.script[: job.max_tokens]
+        ids = (self.upcoming.pop(0) if self.upcoming else self.script)[: job.max_tokens]
         for start in range(0, len(ids), self.chunk):
-            receive(Output(ids[start : start + self.chunk]))
+            chunk = ids[start : start + self.chunk]
+            scores = [[(id, -0.5)] * (1 + job.top_logprobs) for id in chunk if job.top_logprobs is not None]
+            receive(Output(chunk, logprobs=scores))
             await asyncio.sleep(0)
         if self.hold:
             await asyncio.Future()

@@ -5,12 +5,14 @@ from typing import Any
 
 from streamsvc.chat import detection
 from streamsvc.chat.encoder import Encoder
+from streamsvc.chat.enforcer import Enforcer
 from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.parser import Parser, Prompt
 from streamsvc.chat.probing import probe
 from streamsvc.chat.standins import StandIns
 from streamsvc.chat.template import Template
 from streamsvc.chat.vocabulary import Vocabulary
+from streamsvc.protocol.constraint import Constraint, TokenTable
 from streamsvc.protocol.request import Request
 
 
@@ -46,13 +48,19 @@ class Codec:
         self._lexicon = lexicon = Lexicon(
             vocabulary, self.format, {*stop_ids, *detection.end_of_turn(chat, self.format)}
         )
-        self.stop_ids = lexicon.stop_ids
+        self.stop_ids, self._enforcer = lexicon.stop_ids, Enforcer(lexicon)
         options = {"reads_calls": reads_calls, "reasoning_in_content": reasoning_in_content}
         self._chat = Encoder(chat, probe(chat, with_tools=False), lexicon, **options)
         self._tool_use = Encoder(tool_use, repairs, lexicon, **options)
 
     def encode(self, request: Request) -> Prompt:
         return (self._tool_use if request.tools else self._chat).encode(request)
+
+    def constraint(self, prompt: Prompt) -> Constraint | None:
+        return self._enforcer.constraint(prompt)
+
+    def token_table(self) -> TokenTable:
+        return TokenTable(self.vocabulary.bytes, sorted(self.vocabulary.control_ids), sorted(self.stop_ids))
 
     def parser(self, prompt: Prompt, id: str = "", model: str = "") -> Parser:
         return Parser(self._lexicon, prompt, id, model)

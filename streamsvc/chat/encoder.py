@@ -42,8 +42,8 @@ class Encoder:
         if request.tools:
             self._check_tools_work()
         effort = request.reasoning_effort
-        variables = thinking_switches(effort != "none") | {"reasoning_effort": effort} if effort else {}
-        variables |= request.chat_template_kwargs
+        variables = {} if request.thinking is None else thinking_switches(request.thinking)
+        variables |= ({"reasoning_effort": effort} if effort else {}) | request.chat_template_kwargs
         messages = normalise(request.messages, self._reasoning_block)
         tools = self._repairs.to_tools(request.tools)
 
@@ -58,8 +58,9 @@ class Encoder:
 
         if not ids:
             raise RequestError("the chat template rendered an empty prompt", code="template_error")
-        if effort == "none" and (self._lexicon.format.header or self._lexicon.ends_in_reasoning(ids)):
-            problem = "this model's thinking can't be turned off; `reasoning_effort` can't be \"none\""
+        thinks = self._lexicon.format.header or self._lexicon.ends_in_reasoning(ids)
+        if effort == "none" and thinks and not request.thinking:
+            problem = "this model's thinking can't be turned off; use a `thinking_budget` of 0"
             raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
         last = messages[-1]
         prefilled = request.continue_final_message and bool((last["content"] or reasoning_of(last)).strip())

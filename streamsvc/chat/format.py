@@ -1,10 +1,11 @@
-"""What describes an output format to the state machine."""
+"""What describes an output format to the state machine, and to grammars."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streamsvc.chat.call import Call
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import Marker, Reads, Role, Tape
 
 # Reads one call, from after its opener to before its closer. If `Call.begin` is refused, it just returns.
@@ -21,6 +22,19 @@ class Header(NamedTuple):
     recipient: str | None
 
 
+Phrase = tuple[Marker | str, ...]
+
+
+class Phrasing(NamedTuple):
+    """How the model writes a turn, for a grammar that holds it to that."""
+
+    call: Callable[[Rules, Tool], Rule] | None = None  # one call, with its markers
+    around_calls: tuple[Phrase, Phrase] = ((), ())
+    call_stands_alone: bool = False  # a turn with a call has no answer, and no second call
+    # For a model that writes a series of messages: what opens its reasoning, closes it, and opens its answer.
+    messages: tuple[Phrase, Phrase, Phrase] | None = None
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
@@ -32,6 +46,7 @@ class Format:
     reasoning_padding: tuple[str, str, str] = ("", "", "")  # after the opener, before the closer, after it
 
     call: Syntax | None = None
+    phrasing: Phrasing = field(default_factory=Phrasing)
     # A call whose opener is missing is looked for at this text, or else at the start of the answer.
     bare_call: str | None = None
     bare_call_first: bool = False

@@ -12,7 +12,7 @@ from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.tape import CUT, STOP, Marker, Tape
 from streamsvc.chat.turn import Turn
 from streamsvc.chat.writer import StopString, Writer
-from streamsvc.protocol.frames import Done, FinishReason, Frame, Start, Usage
+from streamsvc.protocol.frames import Candidate, Done, FinishReason, Frame, Start, Token, Usage
 from streamsvc.protocol.reply import Reply, fold
 from streamsvc.protocol.request import Request
 
@@ -41,6 +41,8 @@ class Parser:
 
         request = prompt.request
         tools = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in request.tools}
+        if request.tool_choice == "none":  # JSON that names a tool is then just an answer
+            tools = {}
         self._turn = Turn(lexicon.format, self._tape, self._out, tools, request.stop_strings)
         self._machine = self._turn.run()
         next(self._machine)
@@ -51,6 +53,11 @@ class Parser:
     def finished(self) -> bool:
         """A stop token or a stop string has been. Later ids are ignored."""
         return self._ending is not None
+
+    @property
+    def thinking(self) -> bool:
+        """The next text would be reasoning."""
+        return self._turn.prose is self._turn.reasoning
 
     def feed(self, ids: Iterable[int]) -> list[Frame]:
         """The frames that these ids give, after any not yet returned. The first of all is `Start`."""
@@ -76,6 +83,13 @@ class Parser:
                     self._reasoning_tokens += 1
         except StopString:
             self._ending = "stop string"
+
+    def note_logprobs(self, scored: list[tuple[int, float]]) -> None:
+        """Report a token that is about to be read, and then its likeliest rivals."""
+        vocabulary = self._lexicon.vocabulary
+        if not self._ending and scored[0][0] not in self._lexicon.stop_ids:
+            own, *top = [(id, vocabulary.show(id), list(vocabulary.bytes_of(id)), p) for id, p in scored]
+            self._out.tokens.append(Token(*own, [Candidate(*rival) for rival in top]))
 
     def finish(
         self, reason: Literal["stop", "length", "cancelled"] = "length", cached_tokens: int = 0

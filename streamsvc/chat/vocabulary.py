@@ -1,5 +1,6 @@
 """What each id spells, and which ids are control tokens."""
 
+import builtins
 import re
 from collections.abc import Iterable
 
@@ -58,8 +59,14 @@ class Vocabulary:
 
     def spell(self, ids: Iterable[int]) -> str:
         """The text of ids, control tokens included. A model's padding rows spell nothing."""
-        table = self.bytes
-        return b"".join(table[id] for id in ids if 0 <= id < len(table)).decode(errors="replace")
+        return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
+
+    def bytes_of(self, id: int) -> builtins.bytes:
+        return self.bytes[id] if 0 <= id < len(self.bytes) else b""
+
+    def show(self, id: int) -> str:
+        """One token's text, with `\\xNN` for the bytes of a character that it has only a part of."""
+        return self.bytes_of(id).decode(errors="backslashreplace")
 
 
 def _whole_text(piece: bytes) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from streamsvc.chat.tape import Sink
-from streamsvc.protocol.frames import Content, Frame, Reasoning, ToolArgs, ToolCall, ToolEnd
+from streamsvc.protocol.frames import Content, Frame, Logprobs, Reasoning, Token, ToolArgs, ToolCall, ToolEnd
 
 _LONGEST_FRAMING = 16  # in pieces. More newlines than that are text, and may hold a stop string.
 
@@ -17,6 +17,7 @@ class Writer:
     def __init__(self, id: str) -> None:
         self.id, self.seq = id, 0
         self.calls = self.whole_calls = 0
+        self.tokens: list[Token] = []  # for the next `Logprobs`
         self._frames: list[Frame] = []
         self._kind: type[Reasoning | Content | ToolArgs] = Content
         self._texts: list[str] = []
@@ -58,6 +59,9 @@ class Writer:
         self.whole_calls += 1
 
     def _flush(self) -> None:
+        if self.tokens:
+            self._frames.append(Logprobs(self.id, self.seq, self.tokens))
+            self.seq, self.tokens = self.seq + 1, []
         if text := "".join(self._texts):
             self._texts.clear()
             kind: Any = self._kind

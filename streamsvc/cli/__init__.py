@@ -10,6 +10,7 @@ from typing import get_args
 
 from streamsvc.engine.messages import Device, DType
 from streamsvc.protocol.errors import LoadError, RequestError
+from streamsvc.protocol.openai import ReasoningField
 
 
 def _byte_count(text: str) -> int:
@@ -66,7 +67,13 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="ORIGIN",
-        help="let its pages open the WebSocket",
+        help="let its pages use the server; repeatable",
+    )
+    serve(
+        "--reasoning-field",
+        choices=get_args(ReasoningField),
+        default="reasoning_content",
+        help="the name of reasoning in OpenAI's responses (default: %(default)s)",
     )
 
     chat = commands.add_parser(

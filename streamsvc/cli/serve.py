@@ -12,6 +12,7 @@ import uvloop
 from streamsvc.engine.messages import EngineOptions
 from streamsvc.model import CodecOptions
 from streamsvc.protocol.errors import LoadError
+from streamsvc.server.access import Access
 from streamsvc.server.port import listen
 from streamsvc.server.routes import STREAM, App
 from streamsvc.service import ServiceOptions, open_pipeline
@@ -25,7 +26,7 @@ def run(args: Namespace) -> None:
 
 
 async def _serve(args: Namespace, options: ServiceOptions) -> None:
-    app = App(args.api_key, args.allow_origin)
+    app = App(Access(args.api_key, args.allow_origin), args.reasoning_field)
     # The port comes first: a busy one is reported at once, and /health answers while the model loads.
     async with (
         listen(app, args.host, args.port) as port,
@@ -37,10 +38,11 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
         gc.freeze()  # or a full collection walks all of transformers between two tokens
         app.pipeline = pipeline
 
-        url = f"ws://[{args.host}]:{port}" if ":" in args.host else f"ws://{args.host}:{port}"
+        address = f"[{args.host}]:{port}" if ":" in args.host else f"{args.host}:{port}"
         facts = f"format {pipeline.codec.format.name}, window {pipeline.backend.max_model_len}"
-        print(f"Serving {pipeline.name} ({facts}) at {url}{STREAM}")
-        print(f"Talk to it with: {_command()} chat --url {url}", flush=True)
+        print(f"Serving {pipeline.name} ({facts}) at ws://{address}{STREAM}")
+        print(f"The playground is at http://{address}/ and OpenAI's API at http://{address}/v1")
+        print(f"Talk to it with: {_command()} chat --url ws://{address}", flush=True)
 
         await asyncio.wait(
             [asyncio.create_task(asked_to_stop.wait()), engine_stopped], return_when="FIRST_COMPLETED"

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-MSGPACK = "streamsvc.v1.msgpack"  # the WebSocket subprotocol; without it, frames are JSON
+# The WebSocket's subprotocols. With none, frames are JSON.
+JSON, MSGPACK = "streamsvc.v1.json", "streamsvc.v1.msgpack"
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -51,6 +52,23 @@ class ToolEnd(_Frame, frozen=True, tag="tool_end"):
     index: int
 
 
+class Candidate(Struct, frozen=True, gc=False):
+    id: int
+    text: str
+    bytes: list[int]  # a token may be part of a character
+    logprob: float
+
+
+class Token(Candidate, frozen=True):
+    top: list[Candidate]
+
+
+class Logprobs(_Frame, frozen=True, tag="logprobs"):
+    """Generated tokens, sent ahead of the frames that have their text."""
+
+    tokens: list[Token]
+
+
 class Usage(Struct, frozen=True, gc=False):
     prompt_tokens: int
     completion_tokens: int
@@ -70,4 +88,4 @@ class Error(_Tagged, frozen=True, tag="error"):
     message: str
 
 
-Frame = Start | Reasoning | Content | ToolCall | ToolArgs | ToolEnd | Done
+Frame = Start | Reasoning | Content | ToolCall | ToolArgs | ToolEnd | Logprobs | Done

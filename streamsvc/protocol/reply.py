@@ -10,7 +10,9 @@ from streamsvc.protocol.frames import (
     Done,
     FinishReason,
     Frame,
+    Logprobs,
     Reasoning,
+    Token,
     ToolArgs,
     ToolCall,
     ToolEnd,
@@ -31,6 +33,7 @@ class Reply(Struct, frozen=True):
     tool_calls: list[Call]
     finish_reason: FinishReason
     usage: Usage
+    logprobs: list[Token] = []
     token_ids: list[int] = []  # these two don't travel in frames, so only offline replies have them
     raw_text: str = ""
 
@@ -50,6 +53,7 @@ def fold(frames: Iterable[Frame]) -> Reply:
     content: list[str] = []
     calls: dict[int, tuple[ToolCall, list[str]]] = {}
     whole: set[int] = set()
+    tokens: list[Token] = []
     for frame in frames:
         match frame:
             case Reasoning(text=text):
@@ -62,9 +66,11 @@ def fold(frames: Iterable[Frame]) -> Reply:
                 calls[index][1].append(text)
             case ToolEnd(index=index):
                 whole.add(index)
+            case Logprobs():
+                tokens += frame.tokens
             case Done(finish_reason=reason, usage=usage):
                 made = [
                     Call(c.call_id, c.name, "".join(args), c.index in whole) for c, args in calls.values()
                 ]
-                return Reply("".join(reasoning), "".join(content), made, reason, usage)
+                return Reply("".join(reasoning), "".join(content), made, reason, usage, tokens)
     raise ValueError("the frames have no done frame")

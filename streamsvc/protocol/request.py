@@ -1,10 +1,12 @@
 """The request, which is the body of OpenAI's chat completions on every route."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from streamsvc.protocol.dialects import refuse_what_would_matter, with_one_thinking_setting
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.text import well_formed
 
@@ -16,40 +18,55 @@ _Positive = Annotated[int, Meta(ge=1)]
 _Name = Annotated[str, Meta(min_length=1)]
 _Stop = Annotated[str, Meta(max_length=1000)]
 
-# OpenAI's fields that don't bear on what is generated.
-_BOOKKEEPING = {
-    "stream",
-    "stream_options",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-}
 
-# Fields that are implemented for these values alone. Any other is refused, never ignored.
-_ONLY: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "tool_choice": ("auto",),
-    "parallel_tool_calls": (True,),
-    "response_format": ({"type": "text"},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "thinking_budget": (),
-}
+class _Named(Struct, frozen=True):
+    name: str
 
 
-class Request(Struct, frozen=True, forbid_unknown_fields=True):
+class NamedTool(Struct, frozen=True, tag="function"):
+    function: _Named
+
+
+class _Allowed(Struct, frozen=True):
+    tools: Annotated[list[NamedTool], Meta(min_length=1)]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class AllowedTools(Struct, frozen=True, tag="allowed_tools"):
+    allowed_tools: _Allowed
+
+
+class _Schema(Struct, frozen=True):
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+    schema: Json | None = None  # llama.cpp's place for it
+
+
+class _StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class Request(Struct, frozen=True):
     # Messages and tools stay as they were sent: templates print their keys, in their order.
     messages: Annotated[list[Json], Meta(min_length=1)]
     tools: list[Json] = []
     model: str | None = None
 
     chat_template_kwargs: Json = {}
+    enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    thinking_budget: Annotated[int, Meta(ge=0)] | None = None
 
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
@@ -65,6 +82,20 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+
+    # These shape the response of one route each.
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_strs: bool = False
+
+    @property
+    def thinking(self) -> bool | None:
+        """None leaves it to the template."""
+        if self.enable_thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.enable_thinking
 
     @property
     def stop_strings(self) -> list[str]:
@@ -101,6 +132,7 @@ class _Function(Struct):
     name: _Name
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class _Tool(Struct):
@@ -118,22 +150,20 @@ class _Conversation(Struct):
 def parse_request(body: Any) -> Request:
     if not isinstance(body, dict):
         raise RequestError("a request must be a JSON object")
-    fields = {k: v for k, v in well_formed(body).items() if v is not None and k not in _BOOKKEEPING}
-    for name, values in _ONLY.items():
-        if name in fields and fields.pop(name) not in values:
-            allowed = f" other than {msgspec.json.encode(values[0]).decode()}" if values else ""
-            raise RequestError(
-                f"`{name}`{allowed} is not supported", code="unsupported_parameter", param=name
-            )
+    fields = with_one_thinking_setting({k: v for k, v in well_formed(body).items() if v is not None})
+    refuse_what_would_matter(fields, Request.__struct_fields__)
     try:
         request = msgspec.convert(fields, Request, strict=False)  # so that 64.0 is an integer
         conversation = msgspec.convert(fields, _Conversation)
     except msgspec.ValidationError as error:
-        raise RequestError(_shorten(str(error))) from None
+        field = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
+        raise RequestError(_shorten(str(error)), param=field[1] if field else None) from None
     for index, message in enumerate(conversation.messages):
         _check_message(message, f"messages[{index}]")
     if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
         raise RequestError("`max_tokens` and `max_completion_tokens` disagree", param="max_tokens")
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
     return request
 
 

@@ -1,1 +1,1 @@
-"""Sockets: the WebSocket stream and the HTTP routes, on one port."""
+"""Sockets: the WebSocket stream, the HTTP routes and the playground, on one port."""

@@ -1,19 +1,24 @@
-"""HTTP/1.1 over h11: whole requests in, JSON responses out, one at a time on a connection."""
+"""HTTP/1.1 over h11: whole requests in, whole or streamed responses out, one at a time on a connection."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol, cast
+from urllib.parse import unquote
 
 import h11
 import msgspec
 
 from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.openai import error_body
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 16 * 2**20
+KEEP_ALIVE_SECONDS = 10.0  # well under the idle limits of proxies and clients
 _IDLE_SECONDS = 120
 
 
@@ -25,22 +30,33 @@ class Head(NamedTuple):
 
 class Response(NamedTuple):
     status: int
-    body: Any
+    body: bytes | AsyncGenerator[bytes, None] = b""
+    headers: Mapping[str, str] = {}
+    keep_alive: bytes = b""  # what a streamed body may be padded with while it is silent
+
+
+class Handling(Enum):
+    QUICK = auto()  # answered even if the client has closed its half of the connection
+    LONG = auto()  # dropped then: until a write fails, that is the only sign of a client that has gone
+    WEBSOCKET = auto()
 
 
 class Routes(Protocol):
-    def admit(self, head: Head) -> bool:
-        """True for a WebSocket. Raises `RequestError` to refuse a request before its body is read."""
+    def admit(self, head: Head) -> Handling:
+        """Raises `RequestError` to refuse a request before its body is read."""
 
     async def respond(self, head: Head, body: bytes) -> Response: ...
 
+    def common_headers(self, head: Head) -> dict[str, str]:
+        """For any response to this request, an error too."""
 
-def error_response(error: RequestError) -> Response:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return Response(
-        error.status,
-        {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}},
-    )
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(status, msgspec.json.encode(value), {"content-type": "application/json"})
+
+
+def _error_response(error: RequestError) -> Response:
+    return json_response(error_body(error), error.status)
 
 
 class HttpConnection(asyncio.Protocol):
@@ -53,6 +69,7 @@ class HttpConnection(asyncio.Protocol):
         self._http = h11.Connection(h11.SERVER)
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._writable.set()
+        self._drop_at_eof = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -67,7 +84,7 @@ class HttpConnection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         self.data_received(b"")
-        return True  # a client that has closed its own half still gets its response
+        return not self._drop_at_eof
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._task.cancel()
@@ -90,11 +107,8 @@ class HttpConnection(asyncio.Protocol):
                 await self._writable.wait()
         except h11.RemoteProtocolError as error:
             if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-                self._send(
-                    error_response(
-                        RequestError(f"malformed HTTP: {str(error)[:200]}", status=error.error_status_hint)
-                    )
-                )
+                problem = RequestError(f"malformed HTTP: {str(error)[:200]}", status=error.error_status_hint)
+                await self._send(_error_response(problem), {"connection": "close"})
         except TimeoutError:
             pass
         finally:
@@ -103,22 +117,30 @@ class HttpConnection(asyncio.Protocol):
 
     async def _exchange(self, request: h11.Request) -> bool:
         """Answer one request, or hand the connection over and return True."""
-        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
-        head = Head(request.method.decode(), request.target.decode().partition("?")[0], headers)
+        headers: dict[str, str] = {}
+        for name, value in ((name.decode(), value.decode("latin-1")) for name, value in request.headers):
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        path = unquote(request.target.decode().partition("?")[0])
+        head = Head(request.method.decode(), path.rstrip("/") or "/", headers)
         try:
-            if self._routes.admit(head):
+            if (handling := self._routes.admit(head)) is Handling.WEBSOCKET:
                 self._hand_over(request)
                 return True
-            response = await self._routes.respond(head, await self._body(MAX_REQUEST_BYTES))
+            body = await self._body(MAX_REQUEST_BYTES)
+            self._drop_at_eof = handling is Handling.LONG
+            self._transport.resume_reading()  # to learn at once if the client goes
+            response = await self._routes.respond(head, body)
         except RequestError as error:
-            response = error_response(error)
+            response = _error_response(error)
         except (h11.RemoteProtocolError, TimeoutError):
             raise
         except Exception:
             log.exception("%r failed", head.path)
-            response = error_response(RequestError("internal error", code="internal_error", status=500))
+            response = _error_response(RequestError("internal error", code="internal_error", status=500))
         waiting = self._http.they_are_waiting_for_100_continue
-        self._send(response, head_only=head.method == "HEAD")
+        headers = self._routes.common_headers(head) | ({"connection": "close"} if waiting else {})
+        await self._send(response, headers, head_only=head.method == "HEAD")
+        self._drop_at_eof = False
         # Closing on an unread body would reset the connection, and the client might never see the error.
         while not waiting and self._http.their_state is h11.SEND_BODY:
             await self._next_event()
@@ -148,13 +170,43 @@ class HttpConnection(asyncio.Protocol):
         self._transport.resume_reading()
         self._upgrade(head + self._http.trailing_data[0])
 
-    def _send(self, response: Response, *, head_only: bool = False) -> None:
-        body = msgspec.json.encode(response.body)
-        headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
-        head = h11.Response(
-            status_code=response.status, headers=headers, reason=HTTPStatus(response.status).phrase
-        )
-        self._write(head, *([] if head_only else [h11.Data(body)]), h11.EndOfMessage())
+    async def _send(self, response: Response, extra: dict[str, str], *, head_only: bool = False) -> None:
+        status, body, headers = response.status, response.body, {**response.headers, **extra}
+        if isinstance(body, bytes) and status != HTTPStatus.NO_CONTENT:
+            headers["content-length"] = str(len(body))
+        fields = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+        head = h11.Response(status_code=status, headers=fields, reason=HTTPStatus(status).phrase)
+        if head_only:
+            self._write(head, h11.EndOfMessage())
+        elif isinstance(body, bytes):
+            self._write(head, h11.Data(body), h11.EndOfMessage())
+        else:
+            self._write(head)
+            await self._stream(body, response.keep_alive)
+            self._write(h11.EndOfMessage())
+
+    async def _stream(self, body: AsyncGenerator[bytes, None], padding: bytes) -> None:
+        silent = True
+
+        async def keep_alive() -> None:
+            nonlocal silent
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if silent and self._writable.is_set():
+                    self._write(h11.Data(padding))
+                silent = True
+
+        padder = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(body):
+                async for data in body:
+                    silent = False
+                    self._write(h11.Data(data))
+                    await self._writable.wait()  # meanwhile the stream's deltas merge
+        finally:
+            padder.cancel()
 
     def _write(self, *events: h11.Event) -> None:
-        self._transport.write(b"".join(self._http.send(event) or b"" for event in events))
+        data = b"".join(self._http.send(event) or b"" for event in events)
+        if not self._transport.is_closing():
+            self._transport.write(data)

@@ -11,7 +11,7 @@ from websockets.asyncio.server import ServerConnection, serve
 from websockets.typing import Subprotocol
 
 from streamsvc.protocol.errors import LoadError
-from streamsvc.protocol.frames import MSGPACK
+from streamsvc.protocol.frames import JSON, MSGPACK
 from streamsvc.server.http import MAX_REQUEST_BYTES, HttpConnection
 from streamsvc.server.routes import App
 from streamsvc.server.websocket import Session
@@ -21,7 +21,7 @@ _websockets_log.setLevel(logging.WARNING)
 
 
 def _select_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:
-    return Subprotocol(MSGPACK) if MSGPACK in offered else None
+    return next((Subprotocol(name) for name in (MSGPACK, JSON) if name in offered), None)
 
 
 @asynccontextmanager

@@ -96,24 +96,24 @@ class Session:
                 request.generation.cancel()
 
     async def _stream(self, id: str, body: dict[str, Any]) -> None:
-        request, seq = self._open[id], 0
-        last: Done | Error
+        request = self._open[id]
+        last: Frame | Error
         try:
-            request.generation = await self._pipeline().accept(body, id)
+            request.generation = generation = await self._pipeline().accept(body, id)
             if request.cancelled:
-                request.generation.cancel()
-            async with aclosing(request.generation.frames()) as frames:
-                async for frame in frames:
-                    if isinstance(frame, Done):
-                        last = frame
-                    else:
-                        await self._send(frame)
-                        seq += 1
+                generation.cancel()
+            async with aclosing(generation.batches()) as batches:
+                async for batch in batches:
+                    for last in batch:
+                        if not isinstance(last, Done):
+                            await self._send(last)
+            if generation.error:
+                last = generation.error_frame()
         except RequestError as error:
-            last = Error(id, seq, error.code, error.message)
+            last = Error(id, 0, error.code, error.message)
         except Exception:
             log.exception("a request failed")
-            last = Error(id, seq, "internal_error", "internal error")
+            last = Error(id, 0, "internal_error", "internal error")
         del self._open[id]  # first, so that the client may use the id again as soon as it sees the end
         await self._send(last)
 

@@ -6,6 +6,9 @@ import json
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import httpx
+
+from streamsvc.engine.backend import Output
 from streamsvc.pipeline import Pipeline
 from streamsvc.server.port import listen
 from streamsvc.server.routes import App
@@ -43,6 +46,39 @@ def fetch(port, method, path, body=None, headers=None):
 
 async def request(server, *args, **options):
     return await asyncio.to_thread(fetch, server.port, *args, **options)
+
+
+@asynccontextmanager
+async def event_stream(server, method, path, body=None, headers=None):
+    """A response, with `events`: its comments and events as they come, each a dict of its lines."""
+
+    async def events():
+        event = {}
+        async for line in response.aiter_lines():
+            if line:
+                name, _, value = line.partition(": ")
+                event[name] = json.loads(value) if value.startswith("{") else value
+            else:
+                yield event
+                event = {}
+
+    async with (
+        httpx.AsyncClient(base_url=f"http://127.0.0.1:{server.port}", trust_env=False, timeout=30) as client,
+        client.stream(method, path, json=body, headers=headers) as response,
+    ):
+        response.events = events()
+        yield response
+
+
+async def all_events(server, *args, **options):
+    async with event_stream(server, *args, **options) as response:
+        return [event async for event in response.events]
+
+
+def say(server, marked):
+    """Add to the output of the one job that is running."""
+    (receive,) = server.backend.running.values()
+    receive(Output(Family("tiny-qwen3").ids(marked)))
 
 
 def generate(id="a", **fields):

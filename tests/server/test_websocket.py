@@ -9,6 +9,7 @@ from websockets.exceptions import InvalidStatus
 
 from streamsvc import Client, Done, RequestError, Start, Usage
 from streamsvc.engine.backend import Output, Sampling
+from streamsvc.server.access import Access
 from streamsvc.server.routes import App
 from tests.server.serving import HELLO, eventually, generate, request, serving, until_end
 
@@ -55,13 +56,13 @@ async def test_requests_share_a_connection():
         (generate("b", messages=[]), "b", "messages"),
         (generate("b", messages=[{"role": "user", "content": 5}]), "b", "messages[0].content"),
         (generate("b", tools=[{"name": "f"}]), "b", "`function`"),
-        (generate("b", max_token=5), "b", "unknown field `max_token`"),
+        (generate("b", max_token=5), "b", "did you mean `max_tokens`"),
         (generate("b", max_tokens=0), "b", "max_tokens"),
         (generate("b", max_tokens=1, max_completion_tokens=2), "b", "disagree"),
         (generate("b", temperature=float("nan")), None, "NaN"),
         (generate("b", top_p=1.5), "b", "top_p"),
         (generate("b", logit_bias={"999999": 1}), "b", "logit_bias"),
-        (generate("b", tool_choice="required"), "b", '`tool_choice` other than "auto" is not supported'),
+        (generate("b", tool_choice="required"), "b", "there are no `tools`"),
         (generate("b", model="gpt-4"), "b", "unknown model 'gpt-4'"),
         (generate("b", chat_template_kwargs=json.loads('{"a":' * 200 + "1" + "}" * 200)), "b", "levels deep"),
         (generate("b", messages=[{"role": "x" * 9999}]), "b", "messages[0].role"),
@@ -159,13 +160,13 @@ async def test_a_job_is_aborted_when_nobody_wants_it(how):
 async def test_a_reader_that_falls_behind_gets_merged_deltas_and_loses_nothing():
     async with serving("", hold=True) as server:
         generation = await server.app.pipeline.accept({"messages": HELLO})
-        frames = generation.frames()
-        assert isinstance(await anext(frames), Start)
+        frames = generation.batches()
+        assert isinstance(*await anext(frames), Start)
         (receive,) = server.backend.running.values()
         for id in range(64, 90):
             receive(Output([id]))
         receive(Output([], "length", 16))
-        content, done = [frame async for frame in frames]
+        content, done = [frame async for batch in frames for frame in batch]
     assert (content.text, done.usage.cached_tokens) == ("abcdefghijklmnopqrstuvwxyz", 16)
 
 
@@ -180,7 +181,7 @@ async def test_a_backends_failure_is_an_error_and_never_a_finish():
 
 
 async def test_keys_and_origins():
-    async with serving(app=App("sesame", ["https://Good.example/"])) as server:
+    async with serving(app=App(Access("sesame", ["https://Good.example/"]))) as server:
         with pytest.raises(ConnectionError, match=r"401.*API key"):
             await Client(server.url, api_key="wrong").__aenter__()
         async with Client(f"http://127.0.0.1:{server.port}/", api_key="sesame") as client:

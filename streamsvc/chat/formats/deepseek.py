@@ -6,8 +6,9 @@ V3 and R1 write `function⟦sep⟧NAME` and fence the JSON.
 import re
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, Format
+from streamsvc.chat.format import THINK, THINK_END, Format, Phrasing
 from streamsvc.chat.formats import json_text
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
 
 _CALLS, _CALLS_END = (
@@ -35,11 +36,18 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
             yield from tape.accept("```")
 
 
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    name, body = tool.bare_name, json_text.body_rule(rules, tool)
+    fenced = rules.all("function", _SEPARATOR, f"{name}\n```json\n", body, "\n```")
+    return rules.all(_CALL, rules.any([rules.all(name, _SEPARATOR, body), fenced]), _CALL_END)
+
+
 FORMAT = Format(
     "deepseek",
     (_CALLS, _CALLS_END, _CALL, _CALL_END, _SEPARATOR),
     optional=(THINK, THINK_END),
     stops=("<｜end▁of▁sentence｜>",),
     call=_call,
+    phrasing=Phrasing(_call_rule, around_calls=((_CALLS,), (_CALLS_END,))),
     bare_call_first=True,
 )

@@ -6,12 +6,15 @@ That is JSON with bare keys and a token for its quote, so it is transcribed as i
 import re
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format
+from streamsvc.chat.format import Format, Phrasing
 from streamsvc.chat.formats import json_text
+from streamsvc.chat.formats.gemma4_rules import Values
 from streamsvc.chat.formats.json_text import escape
 from streamsvc.chat.formats.untyped import as_json, text_until
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape, is_closer
 
+_CALL, _CALL_END = Marker("<|tool_call>", Role.CALL), Marker("<tool_call|>", Role.CALL_END)
 _QUOTE = Marker('<|"|>', Role.PART)
 _NAME, _KEY = re.compile(r"[^{\n]*"), re.compile(r"[^:{}\]]*")
 _GAP, _BARE_VALUE, _ANY = re.compile(r"[\s,]*"), re.compile(r"[^,}\]]*"), re.compile(r".*", re.DOTALL)
@@ -113,17 +116,18 @@ def _bare_value(tape: Tape, call: Call) -> Reads[bool]:
     return not tape.cut
 
 
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    return rules.all(
+        _CALL, f"call:{tool.bare_name}", Values(rules, tool, _QUOTE).of(tool.parameters), _CALL_END
+    )
+
+
 FORMAT = Format(
     "gemma4",
-    (
-        Marker("<|channel>", Role.THINK),
-        Marker("<channel|>", Role.THINK_END),
-        Marker("<|tool_call>", Role.CALL),
-        Marker("<tool_call|>", Role.CALL_END),
-        _QUOTE,
-    ),
+    (Marker("<|channel>", Role.THINK), Marker("<channel|>", Role.THINK_END), _CALL, _CALL_END, _QUOTE),
     stops=("<eos>", "<turn|>", "<|tool_response>"),
     reasoning_padding=("thought\n", "\n", ""),
     call=_call,
+    phrasing=Phrasing(_call_rule),
     bare_call="call:",
 )

@@ -6,8 +6,10 @@
 import re
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, Phrasing
 from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.formats.untyped_rules import arguments_rule
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
 
 _KEY, _KEY_END = Marker("<arg_key>", Role.PART), Marker("</arg_key>", Role.PART)
@@ -47,11 +49,21 @@ def _value_closer(tape: Tape) -> Reads[bool]:
     return whole
 
 
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    def frame(key: str | None, value: Rule) -> Rule:
+        return rules.all(
+            _KEY, Rule("/.{1,200}/") if key is None else key, _KEY_END, _VALUE, value, _VALUE_END
+        )
+
+    return rules.all(TOOL_CALL, tool.bare_name, arguments_rule(rules, tool, frame), TOOL_CALL_END)
+
+
 FORMAT = Format(
     "glm",
     (TOOL_CALL, TOOL_CALL_END, _KEY, _KEY_END, _VALUE, _VALUE_END),
     optional=(THINK, THINK_END),
     stops=("<|endoftext|>", "<|user|>", "<|observation|>"),
     call=_call,
+    phrasing=Phrasing(_call_rule),
     bare_call_first=True,
 )

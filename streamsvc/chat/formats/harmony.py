@@ -7,8 +7,9 @@ and spacing, so it is read as a bag of words.
 import re
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format, Header
+from streamsvc.chat.format import Format, Header, Phrasing
 from streamsvc.chat.formats import json_text
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import CUT, SPACE, Marker, Reads, Role, Tape
 
 _START, _END = Marker("<|start|>", Role.HEADER), Marker("<|end|>", Role.HEADER)
@@ -58,12 +59,21 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
         yield from json_text.body(tape, call)
 
 
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    content_types = [" json", *([rules.all(" ", _CONSTRAIN, "json")] if rules.has(_CONSTRAIN) else [])]
+    header = f"commentary to=functions.{tool.bare_name}", rules.maybe(rules.any(content_types))
+    return rules.all(_CHANNEL, *header, _MESSAGE, json_text.body_rule(rules, tool))
+
+
+_MESSAGES = (_CHANNEL, "analysis", _MESSAGE), (_END, _START, "assistant"), (_CHANNEL, "final", _MESSAGE)
+
 FORMAT = Format(
     "harmony",
     (_START, _END, _CHANNEL, _MESSAGE),
     optional=(_CONSTRAIN,),
     stops=("<|return|>", "<|call|>", "<|endoftext|>"),
     call=_call,
+    phrasing=Phrasing(_call_rule, call_stands_alone=True, messages=_MESSAGES),
     header=_header,
     in_prompts={"<|return|>": "<|end|>"},  # the model writes the first, and was trained to read the second
 )

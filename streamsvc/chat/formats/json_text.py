@@ -1,4 +1,4 @@
-"""Readers for the formats whose arguments are JSON already. They find where it ends, and alter nothing."""
+"""For the formats whose arguments are JSON already. Readers find where it ends, and alter nothing."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from json.encoder import encode_basestring
 
 from streamsvc.chat.call import Call
 from streamsvc.chat.formats.schemas import allowed_types
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape, is_closer
 from streamsvc.protocol.text import well_formed
 
@@ -98,6 +99,16 @@ def envelope(tape: Tape, call: Call) -> Reads[None]:
         if has_arguments or not allowed_types(call.parameters, key):
             strays.pop(key, None)
     call.add_members([f'"{escape(key)}": {value}' for key, value in strays.items()])
+
+
+def envelope_rule(rules: Rules, tool: Tool, arguments_key: str) -> Rule:
+    members = {"name": {"const": tool.name}, arguments_key: tool.parameters}
+    schema = {"type": "object", "properties": members, "required": [*members], "additionalProperties": False}
+    return rules.json(schema, tool.parameters, strict=tool.strict)
+
+
+def body_rule(rules: Rules, tool: Tool) -> Rule:
+    return rules.json(tool.parameters, tool.parameters, strict=tool.strict)
 
 
 def _arguments(tape: Tape, call: Call) -> Reads[None]:

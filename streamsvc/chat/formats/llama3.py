@@ -6,9 +6,10 @@ Its built-in tools are called as `⟦<|python_tag|>⟧NAME.call(KEY="VALUE")`.
 import re
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format
+from streamsvc.chat.format import Format, Phrasing
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
 
 _PYTHON_TAG = Marker("<|python_tag|>", Role.CALL)
@@ -62,11 +63,16 @@ def _value_closer(tape: Tape) -> Reads[bool]:
     return counts
 
 
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    return rules.all(rules.maybe(_PYTHON_TAG), json_text.envelope_rule(rules, tool, "parameters"))
+
+
 FORMAT = Format(
     "llama3",
     (_PYTHON_TAG,),
     stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
     call=_call,
+    phrasing=Phrasing(_call_rule, call_stands_alone=True),
     bare_call_first=True,
     unmarked_calls=True,
 )

@@ -2,13 +2,24 @@
 
 from dataclasses import replace
 
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, Phrasing
 from streamsvc.chat.formats import json_text
+from streamsvc.chat.rules import Rule, Rules, Tool
 
 PADDING = ("\n", "\n", "\n\n")
 STOPS = ("<|im_end|>", "<|endoftext|>")
 
+
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    return rules.all(TOOL_CALL, "\n", json_text.envelope_rule(rules, tool, "arguments"), "\n", TOOL_CALL_END)
+
+
 HERMES = Format(
-    "hermes", (TOOL_CALL, TOOL_CALL_END), stops=STOPS, call=json_text.envelope, bare_call='{"name"'
+    "hermes",
+    (TOOL_CALL, TOOL_CALL_END),
+    stops=STOPS,
+    call=json_text.envelope,
+    phrasing=Phrasing(_call_rule),
+    bare_call='{"name"',
 )
 FORMAT = replace(HERMES, name="qwen3", markers=(*HERMES.markers, THINK, THINK_END), reasoning_padding=PADDING)

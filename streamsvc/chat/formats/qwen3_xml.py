@@ -4,11 +4,15 @@
 """
 
 import re
+from collections.abc import Sequence
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, Phrasing
 from streamsvc.chat.formats import qwen3
+from streamsvc.chat.formats.schemas import declared_keys
 from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.formats.untyped_rules import arguments_rule
+from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import STOP, Reads, Tape
 
 _IN_TAG = re.compile(r"[^>\n]*")
@@ -20,7 +24,8 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
     if name is None or not call.begin(name):
         return
     arguments = Arguments(call, newline_ends_values=True)
-    while (key := (yield from _tag(tape, "<parameter="))) is not None:
+    odd_keys = [key for key in declared_keys(call.parameters) if not _IN_TAG.fullmatch(key)]
+    while (key := (yield from _tag(tape, "<parameter=", odd_keys))) is not None:
         arguments.key(key)
         if (yield from tape.peek()) == "\n":
             tape.skip()
@@ -30,7 +35,11 @@ def _call(tape: Tape, call: Call) -> Reads[None]:
         arguments.end()
 
 
-def _tag(tape: Tape, opening: str) -> Reads[str | None]:
+def _tag(tape: Tape, opening: str, odd_names: Sequence[str] = ()) -> Reads[str | None]:
+    """`odd_names` are known to have a character that would end the tag."""
+    for name in sorted(odd_names, key=len, reverse=True):
+        if (yield from tape.accept(f"{opening}{name}>")):
+            return name
     start = tape.tell()
     if (yield from tape.accept(opening)):
         name, following = yield from tape.word(_IN_TAG)
@@ -58,6 +67,16 @@ def _value_closer(tape: Tape) -> Reads[bool]:
     return counts
 
 
+def _call_rule(rules: Rules, tool: Tool) -> Rule:
+    def frame(key: str | None, value: Rule) -> Rule:
+        return rules.all(
+            rules.terminal("<parameter=", Rule(r"/[^>\n]{1,200}/") if key is None else key, ">\n"), value
+        )
+
+    arguments = arguments_rule(rules, tool, frame, "\n</parameter>\n")
+    return rules.all(TOOL_CALL, f"\n<function={tool.bare_name}>\n", arguments, "</function>\n", TOOL_CALL_END)
+
+
 FORMAT = Format(
     "qwen3-xml",
     (TOOL_CALL, TOOL_CALL_END),
@@ -65,5 +84,6 @@ FORMAT = Format(
     stops=qwen3.STOPS,
     reasoning_padding=qwen3.PADDING,
     call=_call,
+    phrasing=Phrasing(_call_rule),
     bare_call="<function=",
 )

@@ -1,5 +1,6 @@
 """Which JSON types a tool's schema allows a parameter, through references and unions."""
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -7,6 +8,19 @@ from streamsvc.protocol.request import Json
 
 TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number"}
 TYPE_NAMES |= {str: "string", list: "array", dict: "object"}
+_WORD = re.compile(r"(?!(true|false|null|none)\s*$)[^\W\d]", re.IGNORECASE)  # no other type is spelled so
+
+
+def referred(schema: Json, root: Json) -> Any:
+    """What a schema's `$ref` points to, or None."""
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or reference[:2] not in ("#", "#/"):
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        table = {str(n): item for n, item in enumerate(target)} if isinstance(target, list) else target
+        target = table.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(table, dict) else None
+    return target
 
 
 def _alternatives(schema: Any, root: Json) -> list[Json]:
@@ -17,34 +31,37 @@ def _alternatives(schema: Any, root: Json) -> list[Json]:
         if not isinstance(schema := pending.pop(), dict) or id(schema) in found:
             continue
         found[id(schema)] = schema
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-            target: Any = root
-            for step in unquote(reference).split("/")[1:]:
-                target = (
-                    target.get(step.replace("~1", "/").replace("~0", "~"))
-                    if isinstance(target, dict)
-                    else None
-                )
-            pending.append(target)
+        pending.append(referred(schema, root))
         for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += _listed(schema.get(keyword))
+            pending += listed(schema.get(keyword))
     return list(found.values())
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _properties(objects: list[Json]) -> list[Json]:
+    return [schema["properties"] for schema in objects if isinstance(schema.get("properties"), dict)]
+
+
+def declared_keys(parameters: Json) -> list[str]:
+    return [key for table in _properties(_alternatives(parameters, parameters)) for key in table]
 
 
 def allowed_types(parameters: Json, key: str) -> set[str]:
     """Empty where the schema doesn't say."""
     objects = _alternatives(parameters, parameters)
-    tables = [schema["properties"] for schema in objects if isinstance(schema.get("properties"), dict)]
-    declared = [table[key] for table in tables if key in table]
+    declared = [table[key] for table in _properties(objects) if key in table]
     declared = declared or [schema.get("additionalProperties") for schema in objects]
     types: set[str] = set()
+    only_words = True
     for schema in _alternatives({"anyOf": declared}, parameters):
-        values = [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
-        types.update(str(name).lower() for name in _listed(schema.get("type")))
+        values = [*listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
+        named = {str(name).lower() for name in listed(schema.get("type"))}
+        types |= named
+        words = [_WORD.match(value) for value in values if isinstance(value, str)]
+        only_words &= all(words) and bool(values or "string" not in named)
         if "type" not in schema:
             types.update(TYPE_NAMES[type(value)] for value in values)
             types.update(
@@ -52,4 +69,6 @@ def allowed_types(parameters: Json, key: str) -> set[str]:
             )
         if schema.get("nullable") is True:
             types.add("null")
+    if only_words and types - {"string", "null"}:  # "auto" or a number: what fails to convert is the string
+        types.discard("string")
     return types | {"integer"} if "number" in types else types

@@ -1,0 +1,58 @@
+"""Who may use the server: its API key, and the origins whose pages may reach it."""
+
+import secrets
+from base64 import urlsafe_b64encode
+from collections.abc import Collection
+
+from streamsvc.protocol.errors import RequestError
+from streamsvc.server.http import Head
+
+_KEY_SUBPROTOCOL = b"streamsvc.key."  # browsers can set no other header on a WebSocket
+
+
+class Access:
+    def __init__(self, api_key: str | None = None, origins: Collection[str] = ()) -> None:
+        self._key = (api_key or "").encode()
+        self._origins = {origin.rstrip("/").lower() for origin in origins}
+
+    def check_key(self, head: Head) -> None:
+        if not self._key:
+            return
+        scheme, _, key = head.headers.get("authorization", "").partition(" ")
+        attempts = [(key, self._key)] if scheme.lower() == "bearer" else []
+        subprotocol = _KEY_SUBPROTOCOL + urlsafe_b64encode(self._key).rstrip(b"=")
+        attempts += [
+            (name, subprotocol) for name in head.headers.get("sec-websocket-protocol", "").split(",")
+        ]
+        if not any(
+            secrets.compare_digest(given.strip(" ").encode("latin-1"), due) for given, due in attempts
+        ):
+            problem = "send the API key as `Authorization: Bearer KEY`"
+            raise RequestError(problem, code="invalid_api_key", status=401)
+
+    def check_origin(self, head: Head) -> None:
+        """Browsers let any page open a WebSocket or POST a form to any host, this machine included."""
+        origin = head.headers.get("origin", "").lower()
+        own = origin.partition("://")[2] == head.headers.get("host", "").lower()
+        own = own or head.headers.get("sec-fetch-site") == "same-origin"  # a proxy may rewrite `Host`
+        if origin and not own and not self._allows(origin):
+            problem = "this origin is not allowed; see --allow-origin"
+            raise RequestError(problem, code="origin_not_allowed", status=403)
+
+    def cors(self, head: Head) -> dict[str, str]:
+        """The headers that let an allowed origin's page read a response, or send its request at all."""
+        origin = head.headers.get("origin")
+        if not origin or not self._allows(origin.lower()):
+            return {"vary": "origin"} if self._origins else {}
+        headers = {"vary": "origin", "access-control-allow-origin": origin}
+        if head.method == "OPTIONS":
+            headers |= {
+                "access-control-allow-methods": "GET, POST, DELETE",
+                "access-control-allow-headers": head.headers.get("access-control-request-headers", "*"),
+                "access-control-allow-private-network": "true",
+                "access-control-max-age": "600",
+            }
+        return headers
+
+    def _allows(self, origin: str) -> bool:
+        return not self._origins.isdisjoint((origin, "*"))

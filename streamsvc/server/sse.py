@@ -1,0 +1,48 @@
+"""Server-sent events. Their data is JSON, which has no line break, so no text can forge an event."""
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+
+import msgspec
+
+from streamsvc.pipeline import Generation
+from streamsvc.protocol.frames import Error, Frame
+from streamsvc.protocol.openai import Completion, error_body
+from streamsvc.server.http import Response
+
+Events = AsyncGenerator[bytes, None]
+
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store, no-transform",  # a proxy that compresses must buffer
+    "x-accel-buffering": "no",
+}
+_json = msgspec.json.Encoder().encode
+
+
+def response(events: Events) -> Response:
+    return Response(200, events, _HEADERS, keep_alive=b": keep-alive\n\n")
+
+
+def event(frame: Frame | Error) -> bytes:
+    return b"event: %b\nid: %d\ndata: %b\n\n" % (frame.type.encode(), frame.seq, _json(frame))
+
+
+async def frames(generation: Generation) -> Events:
+    async with aclosing(generation.batches()) as batches:
+        async for batch in batches:
+            yield b"".join(map(event, batch))
+    if generation.error:
+        yield event(generation.error_frame())
+
+
+async def chunks(generation: Generation, completion: Completion) -> Events:
+    """OpenAI's stream. One that fails has an error in place of its finish reason and `[DONE]`."""
+    async with aclosing(generation.batches()) as batches:
+        async for batch in batches:
+            yield _data(completion.chunks(batch))
+    yield _data([error_body(generation.error)]) if generation.error else b"data: [DONE]\n\n"
+
+
+def _data(values: Iterable[object]) -> bytes:
+    return b"".join(b"data: %b\n\n" % _json(value) for value in values)

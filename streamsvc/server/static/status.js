@@ -1,0 +1,34 @@
+// The header's word on the server: the model's name, or why there is none.
+
+import { $, setText } from "./dom.js";
+
+const RETRY_MS = 2000;
+const PROBLEMS = { invalid_api_key: "API key needed", not_ready: "Loading the model…" };
+
+/** Fires `ready` or the error's code when the server's state changes. */
+export class Status extends EventTarget {
+  #settings;
+  #timer;
+  #asked = 0;
+
+  constructor(settings) {
+    super();
+    this.#settings = settings;
+  }
+
+  async check() {
+    clearTimeout(this.#timer);
+    const turn = ++this.#asked;
+    const [state, text] = await this.#settings.client().model().then(
+      (model) => ["ready", model],
+      ({ code }) => [code, PROBLEMS[code] ?? "Server unreachable"],
+    );
+    if (turn !== this.#asked) return;
+    const node = $("#status");
+    setText(node, text);
+    if (state !== "ready" && state !== "invalid_api_key") this.#timer = setTimeout(() => this.check(), RETRY_MS);
+    if (state === node.dataset.state) return;
+    node.dataset.state = state;
+    this.dispatchEvent(new Event(state));
+  }
+}

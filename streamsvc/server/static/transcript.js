@@ -1,0 +1,68 @@
+// The list of turns, which follows the newest text unless the reader has scrolled away.
+
+import { $ } from "./dom.js";
+import { messageView, replyView } from "./turns.js";
+
+const NEAR_END_PX = 24;
+
+export class Transcript {
+  #scroller = $("#transcript");
+  #views = new Map(); // by turn
+  #following = true;
+  #top = 0;
+
+  constructor() {
+    this.#scroller.addEventListener("scroll", () => this.#noteScrolling());
+    $("#latest").addEventListener("click", () => this.follow());
+    new ResizeObserver(() => this.#keepUp()).observe(this.#scroller);
+  }
+
+  show(turns) {
+    this.#noteScrolling();
+    for (const [turn, view] of this.#views) {
+      if (turns.includes(turn)) continue;
+      view.node.remove();
+      this.#views.delete(turn);
+    }
+    for (const turn of turns) this.#viewOf(turn).update(turn === turns.at(-1));
+    $("#welcome").hidden = turns.length > 0;
+    this.#keepUp();
+  }
+
+  showProgress(reply) {
+    this.#noteScrolling();
+    this.#views.get(reply)?.update(true);
+    this.#keepUp();
+  }
+
+  follow() {
+    this.#following = true;
+    this.#keepUp();
+  }
+
+  #viewOf(turn) {
+    if (!this.#views.has(turn)) {
+      const view = turn.role === "user" ? messageView(turn) : replyView(turn);
+      this.#views.set(turn, view);
+      $("#turns").append(view.node);
+    }
+    return this.#views.get(turn);
+  }
+
+  /** Distance from the end would not do alone, since new text adds to it as well. */
+  #noteScrolling() {
+    const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
+    const left = scrollHeight - clientHeight - scrollTop;
+    if (left <= 1) this.#following = true;
+    else if (scrollTop < this.#top) this.#following = false;
+    else if (scrollTop > this.#top && left < NEAR_END_PX) this.#following = true;
+    this.#top = scrollTop;
+    $("#latest").hidden = this.#following;
+  }
+
+  #keepUp() {
+    if (this.#following && this.#views.size) this.#scroller.scrollTop = this.#scroller.scrollHeight;
+    this.#top = this.#scroller.scrollTop;
+    $("#latest").hidden = this.#following;
+  }
+}
