@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from streamsvc.chat.rules import Tool
+from streamsvc.chat.schema_edits import tidied
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import AllowedTools, Json, NamedTool, Request
 
@@ -63,7 +64,7 @@ def _tool(function: Json, *, held: bool) -> Tool:
     )
     if lists_all and _OPEN_ENDED.isdisjoint(schema):  # a function takes no arguments but its own
         schema["additionalProperties"] = False
-    return Tool(function["name"], schema | ANY_OBJECT, strict)
+    return Tool(function["name"], tidied(schema) | ANY_OBJECT, strict)
 
 
 def _answer(request: Request) -> tuple[Json | None, bool]:
@@ -74,4 +75,4 @@ def _answer(request: Request) -> tuple[Json | None, bool]:
     if schema is None and format.type == "json_schema":
         raise RequestError("`response_format` needs `json_schema.schema`", param="response_format")
     lenient = format.json_schema is not None and format.json_schema.strict is False
-    return ANY_OBJECT if schema is None else schema, not lenient
+    return ANY_OBJECT if schema is None else tidied(schema), not lenient

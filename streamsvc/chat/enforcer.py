@@ -1,6 +1,8 @@
 """Turns a request's demands into the grammar of a whole turn: free reasoning, then calls or an answer."""
 
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from streamsvc.chat.demands import ANY_OBJECT, Demands, demands_of, free
@@ -8,9 +10,11 @@ from streamsvc.chat.format import Phrase
 from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.parser import Parser, Prompt
 from streamsvc.chat.rules import NOTHING, Rule, Rules, Tool, Unenforceable, exactly, tokens_below
+from streamsvc.chat.schema_edits import loosened
 from streamsvc.chat.tape import Marker, Role
 from streamsvc.protocol.constraint import Constraint, Cutoff
 from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.request import Json
 
 _GAP = Rule(r"(/\n{1,2}/?)")
 _NOT_A_CALL = Rule(r"(/\s*[^\s{](?s:.*)/?)")  # where JSON alone makes one
@@ -87,7 +91,10 @@ class Enforcer:
             return rules.any(options)
         if demands.answer is not None:
             padding = rules.maybe(" ") if self._vocabulary.pads_text else NOTHING
-            return rules.any([*options, rules.all(gap, opening, padding, self._answer(rules, demands))])
+            # Where a call is bare JSON too, the lexer can follow both only if their whitespace is alike.
+            indented = not (call and self._format.unmarked_calls)
+            answer = self._answer(rules, demands.answer, strict=demands.strict_answer, indented=indented)
+            return rules.any([*options, rules.all(gap, opening, padding, answer)])
         if call and not phrasing.call_stands_alone:
             calls = rules.repeat(call, self._text, least=1, most=most)
             return rules.all(self._text, rules.maybe(before, calls, after))
@@ -100,25 +107,35 @@ class Enforcer:
         return self._phrasing.call(rules, tool)
 
     def _enforceable(self, tool: Tool) -> Tool:
-        """Each tool is compiled alone first, so that an error can name it."""
-        try:
-            as_json, as_call = Rules(self._vocabulary), Rules(self._vocabulary)
-            as_json.grammar(as_json.json(tool.parameters, tool.parameters, strict=tool.strict))
-            as_call.grammar(self._call(as_call, tool))
-        except (Unenforceable, RecursionError) as error:
-            if tool.strict or tool.parameters == ANY_OBJECT:
-                raise _refusal(f"the tool {tool.name[:100]!r}", error, "tools") from None
-            return self._enforceable(tool._replace(parameters=ANY_OBJECT))
-        return tool
+        def check(rules: Rules, schema: Json) -> None:
+            rules.grammar(rules.json(schema, schema, strict=tool.strict))
+            rules.grammar(self._call(rules, tool._replace(parameters=schema)))
 
-    def _answer(self, rules: Rules, demands: Demands) -> Rule:
-        schema = demands.answer or {}
-        try:
-            alone = Rules(self._vocabulary)
-            alone.grammar(alone.json(schema, schema, strict=demands.strict_answer))
-        except Unenforceable as error:
-            raise _refusal("`response_format`", error, "response_format") from None
-        return rules.json(schema, schema, strict=demands.strict_answer, indented=True)
+        schemas = [tool.parameters] if tool.strict else chain(loosened(tool.parameters), [ANY_OBJECT])
+        return tool._replace(
+            parameters=self._first_of(schemas, check, f"the tool {tool.name[:100]!r}", "tools")
+        )
+
+    def _answer(self, rules: Rules, schema: Json, *, strict: bool, indented: bool) -> Rule:
+        def check(rules: Rules, schema: Json) -> None:
+            rules.grammar(rules.json(schema, schema, strict=strict))
+
+        schema = self._first_of(
+            [schema] if strict else loosened(schema), check, "`response_format`", "response_format"
+        )
+        return rules.json(schema, schema, strict=strict, indented=indented)
+
+    def _first_of(
+        self, schemas: Iterable[Json], check: Callable[[Rules, Json], None], what: str, param: str
+    ) -> Json:
+        """Each part of a grammar is compiled alone first, so that an error can name it."""
+        for schema in schemas:
+            try:
+                check(Rules(self._vocabulary), schema)
+                return schema
+            except (Unenforceable, RecursionError) as error:
+                refusal = _refusal(what, error, param)
+        raise refusal
 
     @cached_property
     def _text(self) -> Rule:

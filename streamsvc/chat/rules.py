@@ -9,11 +9,13 @@ ends it. A token that a rule names by id is never also read as text: don't offer
 import json
 import re
 from collections.abc import Callable, Iterable
+from hashlib import sha256
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llguidance import LLMatcher
 
+from streamsvc.chat.schema_edits import rebased
 from streamsvc.chat.tape import Marker
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.request import Json
@@ -22,6 +24,7 @@ from streamsvc.protocol.request import Json
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _ERROR = re.compile(r"(?:at \S+ )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \||\Z)", re.DOTALL)
+_problems: dict[bytes, str] = {}
 
 
 class Unenforceable(Exception):
@@ -75,6 +78,12 @@ class Rules:
     def terminal(self, *parts: Rule | str) -> Rule:
         return self._define("T", lambda: self.all(*parts))
 
+    def until(self, text: Rule, ending: str) -> Rule:
+        """Like a terminal of the two, but it stops at the first `ending` that it can."""
+        name, terminal = Rule(f"r{len(self._lines)}_lazy"), self.terminal(text)
+        self._lines.append(f"{name}[suffix={self._lark(ending)}]: {terminal}")
+        return name
+
     def define(self, rule: Rule) -> Rule:
         """A short name for a rule that is used more than once."""
         return self._define("r", lambda: rule)
@@ -89,16 +98,16 @@ class Rules:
             "lenient": not strict,
             "coerce_one_of": not strict,
         }
-        if schema is not root and (moved := _rebased(schema)) != schema:
-            schema = moved | {"$defs": {"root": _rebased(root)}}
+        if schema is not root and (moved := rebased(schema, "#/$defs/root")) != schema:
+            schema = moved | {"$defs": {"root": rebased(root, "#/$defs/root")}}
         source = f"%json {json.dumps(schema | {'x-guidance': options})}"
         return self.named(source, lambda: Rule(source))
 
     def grammar(self, start: Rule) -> str:
         # Forced text is tokenized, which would turn a spelled control token into a real one.
         grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
-        if (error := LLMatcher.validate_grammar(grammar)) and (found := _ERROR.match(error)):
-            raise Unenforceable(" ".join(found[1].split())[:300])
+        if problem := _problem(grammar):
+            raise Unenforceable(problem)
         return grammar
 
     def _define(self, prefix: str, build: Callable[[], Rule], key: str | None = None) -> Rule:
@@ -130,12 +139,12 @@ def tokens_below(count: int, but: Iterable[int]) -> Rule:
     return Rule(f"(<[{','.join(ranges)}]>*)")
 
 
-def _rebased(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_rebased, schema))
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _rebased(value) for key, value in schema.items() if key != "$id" or isinstance(value, dict)}
-    if isinstance(reference := schema.get("$ref"), str) and reference[:2] in ("#", "#/"):
-        moved["$ref"] = f"#/$defs/root{reference[1:]}"
-    return moved
+def _problem(grammar: str) -> str:
+    """Remembered, since an agent sends the same tools every turn."""
+    key = sha256(grammar.encode()).digest()
+    if (problem := _problems.get(key)) is None:
+        found = _ERROR.match(LLMatcher.validate_grammar(grammar))
+        if len(_problems) >= 4096:
+            _problems.clear()
+        problem = _problems[key] = " ".join(found[1].split())[:300] if found else ""
+    return "the branches of a `oneOf` may overlap: use `anyOf`" if "coerce_one_of" in problem else problem

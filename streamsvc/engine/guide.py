@@ -59,5 +59,6 @@ class Guide:
         else:
             bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise GrammarError(self._matcher.get_error().partition("\n")[0][:200])
+            reason = self._matcher.get_error().partition("\n")[0][:200]
+            raise GrammarError("it allows no way to go on" if "NoExtension" in reason else reason)
         return bits

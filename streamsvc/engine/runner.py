@@ -73,7 +73,7 @@ class Runner:
         self.masks = zeros(seats, -(-vocab_size // 32), dtype=torch.int32)  # only a draw by itself reads them
         self.steps: Steps = {}
         for size in self.buckets:
-            self.steps[size, "whole"] = partial(self._decode_step, size)
+            self.steps[size, "whole"] = partial(self.decode_step, size)
             self.steps[size, "forward"] = partial(self._decode_forward, size)
             self.steps[size, "draw"] = partial(self._masked_draw, size)
 
@@ -121,7 +121,8 @@ class Runner:
             self.rows[:size].copy_(stage(rows, self.rows.device), non_blocking=True)
         return size
 
-    def _decode_step(self, size: int) -> None:
+    def decode_step(self, size: int) -> None:
+        """Eagerly, whatever `steps` has been replaced with."""
         self._draw(*self._decode_forward(size))
 
     def _decode_forward(self, size: int) -> tuple[Tensor, Tensor, Tensor]:

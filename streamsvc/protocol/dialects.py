@@ -8,7 +8,7 @@ import msgspec
 
 from streamsvc.protocol.errors import RequestError
 
-# Each would change the result, unless it has the value given here or is empty, false or zero.
+# Each would change the result, unless it has the value given here or, short of true, is empty or zero.
 _LACKING: dict[str, Any] = {
     "n": 1,
     "best_of": 1,
@@ -20,6 +20,9 @@ _LACKING: dict[str, Any] = {
     "repeat_penalty": 1,
     "skip_special_tokens": True,
     "include_reasoning": True,
+    "do_sample": True,
+    "num_beams": 1,
+    **dict.fromkeys(("system", "instructions", "stop_sequences", "format", "text", "options")),
     **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "documents")),
     **dict.fromkeys(("chat_template", "add_special_tokens", "truncate_prompt_tokens", "echo", "suffix")),
     **dict.fromkeys(("min_tokens", "max_new_tokens", "max_output_tokens", "n_predict", "prompt_logprobs")),
@@ -39,13 +42,17 @@ def refuse_what_would_matter(fields: dict[str, Any], known: Collection[str]) -> 
         if name not in _LACKING:
             if meant := get_close_matches(name[:40].lower(), known, 1, cutoff=0.87):
                 raise RequestError(f"`{name[:40]}` is no field; did you mean `{meant[0]}`?", param=name[:40])
-        elif value and value != (usual := _LACKING[name]):
+        elif value != (usual := _LACKING[name]) and (value or usual is True):
             other = "" if usual is None else f" other than {msgspec.json.encode(usual).decode()}"
             raise RequestError(f"`{name}`{other} is not supported", code="unsupported_parameter", param=name)
 
 
 def with_one_thinking_setting(fields: dict[str, Any]) -> dict[str, Any]:
     """Every common spelling becomes `enable_thinking`, `reasoning_effort` or `thinking_budget`."""
+    if isinstance(reasoning := fields.get("reasoning"), dict) and reasoning.get("exclude"):
+        raise RequestError(
+            "`reasoning.exclude` is not supported", code="unsupported_parameter", param="reasoning"
+        )
     rest, settings = dict(fields), dict[str, tuple[str, Any]]()
     for spelling, name, value in _thinking_settings(rest):
         first, earlier = settings.setdefault(name, (spelling, value))

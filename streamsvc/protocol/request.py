@@ -42,7 +42,7 @@ class _Schema(Struct, frozen=True):
 
 
 class ResponseFormat(Struct, frozen=True):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
     schema: Json | None = None  # llama.cpp's place for it
 
@@ -65,7 +65,7 @@ class Request(Struct, frozen=True):
 
     tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: ResponseFormat = ResponseFormat("text")
     thinking_budget: Annotated[int, Meta(ge=0)] | None = None
 
     max_tokens: _Positive | None = None

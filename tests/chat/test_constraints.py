@@ -134,6 +134,59 @@ def test_what_the_template_teaches_is_allowed(family):
         assert allows(f"Let me see.\n{one}")
 
 
+@only("qwen3.5", "tiny-qwen3-xml", "tiny-glm", "tiny-gemma4", "tiny-qwen3")
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            {"type": "string", "minLength": 2, "maxLength": 500},
+            ["<b>x</b>\n", "ab " * 166 + "cd"],
+            ["a", "ab " * 167],
+        ),
+        ({"type": "string", "maxLength": 65535}, ["", "hi"], []),
+        (
+            {"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083},
+            ["https://a.b/c?d=1#e=f"],
+            ["a b"],
+        ),
+        ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 1000}, ["abc"], ["ABC"]),
+        ({"enum": [1, 10]}, [1, 10], [2]),
+        ({"anyOf": [{"enum": ["auto", "none", "7"]}, {"enum": [3]}]}, ["none", "7", 3], [4]),
+        ({"anyOf": [{"type": "array", "items": SMALL}, {"const": "*"}]}, [[1, 2], "*"], ["a"]),
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, ["None", "Low"], ["Top"]),
+        ({"type": "object", "propertyNames": {"type": "string"}}, [{"a b": 1}], [1]),
+        ({"type": "string", "format": "path"}, ["/a"], []),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_generated_schemas_allow_their_values(family, schema, good, bad):
+    tools = [strict(closed(x=schema))]
+    guided = Guided(family, tools=tools, tool_choice="required", enable_thinking=False)
+    for value in good + bad:
+        written = as_the_template_writes(family, tools, call({"x": value}, name="act"))
+        assert guided.allows(written) == (value in good), written
+        (read,) = family.codec.parse(guided.prompt, family.ids(written), "stop").tool_calls
+        assert value in bad or json.loads(read.arguments) == {"x": value}
+
+
+@tiny_with_tools
+def test_a_loose_schema_loses_only_what_cannot_be_enforced(family):
+    kept = {"type": "string", "maxLength": 3}
+    schema = closed(pattern=kept | {"pattern": "(?!a)b"}, n=SMALL | {"nullable": True})
+    loose = {"type": "function", "function": {"name": "act", "parameters": schema}}
+    expected = closed(pattern=kept, n=SMALL | {"type": ["integer", "null"]})
+    check_calls(Guided(family, tools=[loose], tool_choice="required", thinking_budget=0).wander(0), expected)
+    answer = Guided(family, response_format=json_schema(schema, strict=False), thinking_budget=0).wander(0)
+    jsonschema.validate(json.loads(answer.content), expected)
+
+
+@having("llama3")
+def test_a_json_answer_may_begin_like_a_bare_call(family):
+    guided = Guided(family, tools=[tool()], response_format=json_schema(closed(name=WORD, age=SMALL)))
+    assert guided.allows('{"name": "John", "age": 3}')
+    assert guided.allows('{"name": "get_weather", "parameters": {"city": "Oslo"}}')
+
+
 @tiny_with_tools
 def test_nothing_is_constrained_unless_it_is_asked_for(family):
     assert Guided(family, tools=[tool()], response_format={"type": "text"}).constraint is None
@@ -216,7 +269,7 @@ UNENFORCEABLE = {
     "Invalid type: str": {"type": "str"},
     "Unsatisfiable": {"type": "integer", "minimum": 3, "maximum": 1},
     "nowhere": {"$ref": "#/$defs/nowhere"},
-    "format: path": {"type": "string", "format": "path"},
+    "format: isbn": {"type": "string", "format": "isbn"},
 }
 
 

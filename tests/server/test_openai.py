@@ -132,7 +132,17 @@ async def test_a_whole_reply_is_its_stream_with_logprobs_and_the_other_reasoning
 
 
 @pytest.mark.parametrize(
-    "field", [{"n": 2}, {"functions": [{}]}, {"guided_json": {"a": 1}}, {"temprature": 1}]
+    "field",
+    [
+        {"n": 2},
+        {"include_reasoning": False},
+        {"stop_sequences": ["a"]},
+        {"reasoning": {"exclude": True}},
+        {"response_format": {"json_schema": {"schema": {}}}},
+        {"functions": [{}]},
+        {"guided_json": {"a": 1}},
+        {"temprature": 1},
+    ],
 )
 async def test_a_field_that_would_change_the_result_is_refused_by_name(field):
     async with serving() as server:

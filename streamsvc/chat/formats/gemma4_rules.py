@@ -8,7 +8,8 @@ from streamsvc.chat.rules import NOTHING, Rule, Rules, Tool, Unenforceable
 from streamsvc.chat.tape import Marker
 from streamsvc.protocol.request import Json
 
-_BARE_KEY = r'[^:{}\[\],"\s]{1,200}'
+_IN_KEY = r'[^:{}\[\],"\s]'
+_BARE_KEY = f"{_IN_KEY}(({_IN_KEY}| ){{0,60}}{_IN_KEY})?"
 
 
 class Values:

@@ -1,6 +1,5 @@
 """Which JSON types a tool's schema allows a parameter, through references and unions."""
 
-import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,7 +7,6 @@ from streamsvc.protocol.request import Json
 
 TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number"}
 TYPE_NAMES |= {str: "string", list: "array", dict: "object"}
-_WORD = re.compile(r"(?!(true|false|null|none)\s*$)[^\W\d]", re.IGNORECASE)  # no other type is spelled so
 
 
 def referred(schema: Json, root: Json) -> Any:
@@ -49,26 +47,36 @@ def declared_keys(parameters: Json) -> list[str]:
     return [key for table in _properties(_alternatives(parameters, parameters)) for key in table]
 
 
-def allowed_types(parameters: Json, key: str) -> set[str]:
-    """Empty where the schema doesn't say."""
+def _of_parameter(parameters: Json, key: str) -> list[Json]:
     objects = _alternatives(parameters, parameters)
     declared = [table[key] for table in _properties(objects) if key in table]
     declared = declared or [schema.get("additionalProperties") for schema in objects]
+    return _alternatives({"anyOf": declared}, parameters)
+
+
+def _values(schema: Json) -> list[Any]:
+    return [*listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
+
+
+def listed_strings(parameters: Json, key: str) -> set[str]:
+    return {v for schema in _of_parameter(parameters, key) for v in _values(schema) if isinstance(v, str)}
+
+
+def allowed_types(parameters: Json, key: str) -> set[str]:
+    """Empty where the schema doesn't say. Listed strings beside other types don't count."""
     types: set[str] = set()
-    only_words = True
-    for schema in _alternatives({"anyOf": declared}, parameters):
-        values = [*listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
+    any_string = False
+    for schema in _of_parameter(parameters, key):
         named = {str(name).lower() for name in listed(schema.get("type"))}
         types |= named
-        words = [_WORD.match(value) for value in values if isinstance(value, str)]
-        only_words &= all(words) and bool(values or "string" not in named)
+        any_string |= "string" in named and not _values(schema)
         if "type" not in schema:
-            types.update(TYPE_NAMES[type(value)] for value in values)
+            types.update(TYPE_NAMES[type(value)] for value in _values(schema))
             types.update(
                 name for name, sign in (("object", "properties"), ("array", "items")) if sign in schema
             )
         if schema.get("nullable") is True:
             types.add("null")
-    if only_words and types - {"string", "null"}:  # "auto" or a number: what fails to convert is the string
+    if not any_string and types - {"string", "null"}:
         types.discard("string")
     return types | {"integer"} if "number" in types else types

@@ -13,6 +13,7 @@ from streamsvc.chat.rules import Rule, Rules, Unenforceable
 from streamsvc.protocol.request import Json
 
 _MOST_SHAPES = 1000
+_LONGEST_EXACT = 64  # llguidance can't exclude a text from strings with a much greater bound
 _NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties")  # which `members` can't honour
 _KEYWORDS = {
@@ -40,7 +41,7 @@ _STRING_FORMATS = {  # each matches valid strings alone, though not every valid 
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "ipv6": rf"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
-    "uri": rf"[a-z][a-z\d+.-]*:([a-zA-Z\d._~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})+(#[a-zA-Z\d._~/-]*)?",
+    "uri": rf"[a-z][a-z\d+.-]*:([a-zA-Z\d._~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})+(#[a-zA-Z\d._~/?=&:-]*)?",
     "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
 _ANYTHING = "/(?s:.*)/"
@@ -96,6 +97,10 @@ def raw_string(rules: Rules, shape: Json, *, strict: bool, ending: str = "") -> 
         conditions.append(f"/{regex_to_lark(known, 'd')}/")
     elif strict and "format" in shape:
         raise Unenforceable(f"the format {shape['format']!r} can't be enforced in this model's syntax")
+    if ending and shape.get("maxLength", 0) > _LONGEST_EXACT:
+        if least := shape.get("minLength"):  # an ending that came too soon would be taken for text
+            conditions.append(f"~(/(?s:.){{0,{least - 1}}}/ {rules.all(ending[:3])} {_ANYTHING})")
+        return rules.until(Rule(f"({' & '.join(conditions)})"), ending)
     if ending:
         conditions.append(f"~({_ANYTHING} {rules.all(ending.strip())} {_ANYTHING})")
     return rules.terminal(Rule(f"({' & '.join(conditions)})"), ending)
@@ -106,6 +111,8 @@ def _of_type(schema: Json, name: str) -> Json:
     if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is not None:
         names = ("integer", "number") if name == "number" else (name,)
         shape["enum"] = [value for value in values if TYPE_NAMES[type(value)] in names]
+        if name == "number" and all(isinstance(value, int) for value in shape["enum"]):
+            shape["type"] = "integer"
     return shape
 
 

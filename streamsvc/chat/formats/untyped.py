@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from streamsvc.chat.call import Call
 from streamsvc.chat.formats.json_text import escape
-from streamsvc.chat.formats.schemas import TYPE_NAMES, allowed_types
+from streamsvc.chat.formats.schemas import TYPE_NAMES, allowed_types, listed_strings
 from streamsvc.chat.tape import Marker, Reads, Sink, Tape
 from streamsvc.protocol.text import load_json
 
@@ -63,6 +63,7 @@ class Arguments:
         self._newline = ""  # held back, since it is framing if the value's closer follows
         self._opening = "{"
         self._types: set[str] = set()
+        self._strings: set[str] = set()  # those that the schema lists
         self._held: list[str] | None = None  # None once the value streams
         self._container: _Respelling | None = None
 
@@ -70,6 +71,7 @@ class Arguments:
         self._call.write(f'{self._opening}"{escape(key)}": ')
         self._opening = ", "
         self._types = allowed_types(self._call.parameters, key) or {"string"}
+        self._strings = listed_strings(self._call.parameters, key)
         self._held, self._newline, self._container = [], "", None
 
     def value(
@@ -104,7 +106,8 @@ class Arguments:
                 self._stream_if_container()
 
     def _end_value(self) -> None:
-        literal = as_json("".join(self._held)) if self._held else None
+        text = "".join(self._held or ())
+        literal = as_json(text) if text and text not in self._strings else None
         if self._container:
             self._container.end()
         elif literal and literal[1] in self._types - {"string"}:
