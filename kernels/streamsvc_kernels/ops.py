@@ -51,6 +51,8 @@ class Layers(NamedTuple):
 
 
 class Ops(Protocol):
+    PACKED: bool  # weights, and each page of keys, are in the layout of `panels`
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`."""
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from streamsvc_kernels.ops import PAGE_SIZE, SamplingState
 
+PACKED = False
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)

@@ -1,5 +1,6 @@
 """The engine's loop: schedule, launch, apply."""
 
+import time
 from collections import deque
 from concurrent import futures
 
@@ -7,6 +8,7 @@ from llguidance import LLTokenizer
 
 from streamsvc.engine.backend import Job, Output
 from streamsvc.engine.guide import GrammarError, Guide
+from streamsvc.engine.pacing import Pacer
 from streamsvc.engine.runner import Pending, Runner
 from streamsvc.engine.scheduler import Plan, Scheduler
 
@@ -18,8 +20,10 @@ class Engine:
 
     tokenizer: LLTokenizer  # must be set before a job with a constraint is added
 
-    def __init__(self, runner: Runner, token_budget: int, *, overlap: bool) -> None:
-        self.runner = runner
+    def __init__(
+        self, runner: Runner, token_budget: int, *, overlap: bool, pacer: Pacer | None = None
+    ) -> None:
+        self.runner, self._pacer = runner, pacer
         self.scheduler = Scheduler(runner.cache.shape[2], runner.seats, token_budget)
         self._ahead = int(overlap)
         self._launched: deque[tuple[Plan, Pending]] = deque()
@@ -46,7 +50,10 @@ class Engine:
     def step(self) -> Results:
         self._admit_compiled()
         results: Results = {}
-        plan = self.scheduler.schedule()
+        plan, start = (
+            self.scheduler.schedule(self._pacer.tokens if self._pacer else None),
+            time.perf_counter(),
+        )
         if any(s.job.constraint or s.job.top_logprobs is not None for s in plan.sampled):
             # A mask needs the last step's token. It is built while the device runs this step's layers.
             draw = self.runner.launch_forward(plan)
@@ -56,6 +63,8 @@ class Engine:
             self._launched.append((plan, self.runner.launch(plan)))
         if len(self._launched) > (self._ahead if plan else 0):
             results |= self._read()
+        if self._pacer and plan.chunks:
+            self._pacer.observe(plan.tokens, time.perf_counter() - start)
         return results
 
     def _admit_compiled(self) -> None:

@@ -26,7 +26,8 @@ class Batch(NamedTuple):
 
 class Decoder:
     def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, max_len: int) -> None:
-        self.config, self.weights, self.ops, self.max_len = config, weights, ops, max_len
+        self.config, self.ops, self.max_len = config, ops, max_len
+        self.weights = weights.in_layout(packed=ops.PACKED)
         self.rotations = rotation_table(config.rope, config.head_size, max_len).to(weights.norm.device)
 
     def empty_cache(self, pages: int) -> Tensor:
@@ -38,7 +39,7 @@ class Decoder:
 
     def logits(self, batch: Batch, cache: Tensor, rows: Tensor | None = None) -> Tensor:
         """Store the batch's keys and values in `cache`, and return the logits that follow `rows` (or all)."""
-        x = self.weights.embedding.index_select(0, batch.tokens)
+        x = self.weights.embed(batch.tokens)
         residual = torch.zeros_like(x)
         x = self._layers(x, residual, batch, cache)
         if rows is not None:

@@ -67,7 +67,27 @@ class Step(Struct, tag=True):
 Command = Learn | Submit | Abort
 Event = Progress | Ready | Failed | Step
 
+_decode_event = msgspec.msgpack.Decoder(Event).decode
+
 
 def pack(message: Command | Event) -> bytes:
     body = msgspec.msgpack.encode(message)
     return HEADER.pack(len(body)) + body
+
+
+def unpack_events(received: bytearray) -> list[Event]:
+    """Take out the whole ones. Steps that came together become one, so a busy front end catches up."""
+    events: list[Event] = []
+    while len(received) >= HEADER.size and len(received) >= (
+        end := HEADER.size + HEADER.unpack_from(received)[0]
+    ):
+        event = _decode_event(received[HEADER.size : end])
+        del received[:end]
+        if isinstance(event, Step) and events and isinstance(earlier := events[-1], Step):
+            for id, output in event.outputs.items():
+                if isinstance(output, Output) and isinstance(before := earlier.outputs.get(id), Output):
+                    output.token_ids[:0], output.logprobs[:0] = before.token_ids, before.logprobs
+                earlier.outputs[id] = output
+        else:
+            events.append(event)
+    return events

@@ -15,11 +15,9 @@ import msgspec
 
 from streamsvc.engine.backend import Job, Output, Receiver
 from streamsvc.engine.messages import (
-    HEADER,
     Abort,
     Command,
     EngineOptions,
-    Event,
     Failed,
     Learn,
     Progress,
@@ -27,6 +25,7 @@ from streamsvc.engine.messages import (
     Step,
     Submit,
     pack,
+    unpack_events,
 )
 from streamsvc.protocol.constraint import TokenTable
 from streamsvc.protocol.errors import LoadError, RequestError
@@ -87,21 +86,22 @@ class EngineProcess:
             receive(_grammar_failure(output) if isinstance(output, str) else output)
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
-        decode = msgspec.msgpack.Decoder(Event).decode
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                match decode(await reader.readexactly(size)):
-                    case Step(outputs):
-                        for id, output in outputs.items():
-                            self._deliver(id, output)
-                    case Progress(text, warning):
-                        log.log(logging.WARNING if warning else logging.INFO, "%s", text)
-                    case Ready(max_model_len, vocab_size):
-                        self.max_model_len, self.vocab_size = max_model_len, vocab_size
-                        self._ready.set()
-                    case Failed(message):
-                        self._reason = message
+        received = bytearray()
+        with suppress(ConnectionError):
+            while data := await reader.read(2**24):
+                received += data
+                for event in unpack_events(received):
+                    match event:
+                        case Step(outputs):
+                            for id, output in outputs.items():
+                                self._deliver(id, output)
+                        case Progress(text, warning):
+                            log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+                        case Ready(max_model_len, vocab_size):
+                            self.max_model_len, self.vocab_size = max_model_len, vocab_size
+                            self._ready.set()
+                        case Failed(message):
+                            self._reason = message
         self._ready.set()
         while self._receivers:
             self._receivers.popitem()[1](_failure(self._reason))

@@ -1,8 +1,7 @@
 """Turns a plan into tensors and launches it.
 
-A step of decodes alone is a fixed-shape function of static buffers, padded to a bucket: CUDA replays
-it as a graph, and the CPU runs it as one compiled call. A step with prompt chunks has any shape and
-runs eagerly.
+A step of decodes alone is a fixed-shape function of static buffers, padded to a bucket, which CUDA
+replays as a graph. A step with prompt chunks has any shape.
 
 Either can be run in two halves, for a batch with grammars or logprobs: the forward pass, then the draw.
 """
@@ -156,8 +155,11 @@ class Runner:
         tables = self.block_tables[seats]
         batch = Batch(tokens, positions, slots, tables, lengths, n, self._upload(starts), max(counts))
         # Only the last chunk can stop short of its prompt's end, so the sampled sequences come first.
-        logits = self.decoder.logits(batch, self.cache, last_rows[: max(sampled, 1)])
-        return logits[:sampled], seats[:sampled], lengths[:sampled] - 1
+        return self._mixed_logits(batch, last_rows[:sampled]), seats[:sampled], lengths[:sampled] - 1
+
+    def _mixed_logits(self, batch: Batch, rows: Tensor) -> Tensor:
+        # A kernel can't be launched on no rows.
+        return self.decoder.logits(batch, self.cache, rows if len(rows) else rows.new_zeros(1))[: len(rows)]
 
     def _draw(self, logits: Tensor, seats: Tensor, positions: Tensor) -> None:
         if len(logits):

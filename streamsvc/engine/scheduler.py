@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streamsvc.engine.backend import Finish, Job, Output
+from streamsvc.engine.pacing import FEWEST_TOKENS
 from streamsvc.engine.pages import Pages, digest
 from streamsvc_kernels.ops import PAGE_SIZE
 
@@ -58,6 +59,10 @@ class Plan:
     chunks: list[Span] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # all decodes, then chunks that end a prompt
 
+    @property
+    def tokens(self) -> int:
+        return len(self.decodes) + sum(end - start for _, start, end in self.chunks)
+
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)
 
@@ -84,12 +89,15 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
 
-    def schedule(self) -> Plan:
+    def schedule(self, pace: int | None = None) -> Plan:
+        """`pace` is a smaller budget, for the sake of running streams if there are any."""
         plan = Plan()
         for sequence in self._running:  # preemption only shortens this list from its end
             if sequence.decoding and sequence.unread < sequence.tokens_left and self._grow(sequence):
                 plan.decodes.append(self._advance(sequence, 1, plan))
         budget = self._token_budget - len(plan.decodes)
+        if pace and plan.decodes:
+            budget = min(budget, max(pace - len(plan.decodes), FEWEST_TOKENS))
         while budget > 0 and (prefilling := self._next_prompt(plan)):
             count = min(budget, len(prefilling.tokens) - prefilling.computed)
             plan.chunks.append(self._advance(prefilling, count, plan))

@@ -13,6 +13,7 @@ from streamsvc.engine.config import ModelConfig, read_config
 from streamsvc.engine.core import Engine
 from streamsvc.engine.decoder import Decoder
 from streamsvc.engine.messages import EngineOptions, Progress
+from streamsvc.engine.pacing import Pacer
 from streamsvc.engine.runner import Runner
 from streamsvc.engine.scheduler import Scheduler
 from streamsvc.engine.weights import Weights, load_weights
@@ -56,7 +57,9 @@ def build_engine(config: ModelConfig, weights: Weights, options: EngineOptions, 
     )
     # The reference attention keeps every score, so only short chunks fit in memory.
     budget = _DEFAULTS["cpu" if runner.decoder.ops is reference else device].prefill_tokens
-    return Engine(runner, seats + budget, overlap=device == "cuda")
+    return Engine(
+        runner, seats + budget, overlap=device == "cuda", pacer=Pacer() if device == "cpu" else None
+    )
 
 
 def _device(options: EngineOptions) -> torch.device:
@@ -113,15 +116,14 @@ def _size_cache(
 def _cpu_runner(
     config: ModelConfig, weights: Weights, pages: int, max_len: int, seats: int, report: Report
 ) -> Runner:
-    from streamsvc.engine import cpu_steps  # each device imports only its own compiler
+    from streamsvc.engine.cpu_runner import CpuRunner  # each device imports only its own compiler
     from streamsvc_kernels import cpu
 
     report(Progress("Warming up (the first start compiles the CPU kernels)"))
     decoder = Decoder(config, weights, cpu, max_len)
-    runner = Runner(decoder, decoder.empty_cache(pages), seats)
-    runner.steps = cpu_steps.compiled(runner)
+    runner = CpuRunner(decoder, decoder.empty_cache(pages), seats)
     scheduler = Scheduler(pages, seats, token_budget=128)
-    scheduler.add(0, Job([0] * max(min(80, max_len - 2), 1), max_tokens=min(2, max_len - 1)))
+    scheduler.add(0, Job([0], max_tokens=2))
     while plan := scheduler.schedule():
         scheduler.apply(plan, runner.launch(plan).tokens())
     runner.steps[1, "draw"]()

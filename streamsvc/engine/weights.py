@@ -11,6 +11,7 @@ from torch import Tensor
 
 from streamsvc.engine.config import ModelConfig
 from streamsvc.protocol.errors import LoadError
+from streamsvc_kernels import panels
 from streamsvc_kernels.ops import Layers, Linear
 
 
@@ -19,6 +20,20 @@ class Weights(NamedTuple):
     layers: Layers
     norm: Tensor
     head: Tensor
+    packed: bool = False  # the matrices are in the layout of `panels`
+
+    def in_layout(self, *, packed: bool) -> "Weights":
+        """Packing is done in place, so that a model is held once: use only the result afterwards."""
+        if packed == self.packed:
+            return self
+        convert = panels.pack if packed else panels.unpacked
+        embedding = convert(self.embedding)
+        head = embedding if self.head is self.embedding else convert(self.head)
+        layers = (Linear(convert(p.weight), p.bias) if isinstance(p, Linear) else p for p in self.layers)
+        return Weights(embedding, Layers._make(layers), self.norm, head, packed)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return panels.rows(self.embedding, tokens) if self.packed else self.embedding.index_select(0, tokens)
 
 
 class _Index(msgspec.Struct):

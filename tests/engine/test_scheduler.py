@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamsvc.engine.backend import Job
+from streamsvc.engine.backend import Job, Output
 from streamsvc.engine.core import Engine
+from streamsvc.engine.messages import Step, pack, unpack_events
+from streamsvc.engine.pacing import Pacer
 from streamsvc.engine.runner import Pending
 from streamsvc.engine.scheduler import Scheduler
 
@@ -105,3 +107,26 @@ def test_with_overlap_the_next_step_is_launched_before_the_last_is_read():
     while engine.busy:
         engine.step()
     assert events == [("launch", 0), ("launch", 1), ("read", 0), ("launch", 2), ("read", 1), ("read", 2)]
+
+
+def test_steps_that_arrive_together_are_merged():
+    steps = [Step({0: Output([1]), 1: Output([5], "stop")}), Step({0: Output([2], "length", 16), 2: "bad"})]
+    late = pack(Step({3: Output([9])}))
+    received = bytearray(b"".join(map(pack, steps)) + late[:-1])
+    assert unpack_events(received) == [
+        Step({0: Output([1, 2], "length", 16), 1: Output([5], "stop"), 2: "bad"})
+    ]
+    assert unpack_events(received + late[-1:]) == [Step({3: Output([9])})]
+
+
+def test_chunks_are_paced_only_beside_running_streams():
+    scheduler, pacer = Scheduler(pages=200, seats=2, token_budget=256), Pacer()
+    scheduler.add(0, Job([1] * 300, 9))
+    scheduler.add(1, Job([2] * 2000, 9))
+    sizes = []
+    for seconds_a_token in (0.001, 0.001, 0.001, 0.003, 0.003, 1, 1):
+        plan = scheduler.schedule(pacer.tokens)
+        scheduler.apply(plan, [0] * len(plan.sampled))
+        pacer.observe(plan.tokens, plan.tokens * seconds_a_token)
+        sizes.append(plan.tokens)
+    assert sizes == [256, 256, 120, 120, 40, 40, 17]

@@ -80,7 +80,7 @@ def spilled_bytes(compiled, folder):
 
 def test_the_package_has_every_operation_with_its_signature():
     operations = {name: method for name, method in vars(ops.Ops).items() if not name.startswith("_")}
-    assert sorted(operations) == gpu.__all__
+    assert ["PACKED", *sorted(operations)] == gpu.__all__
     for name, method in operations.items():
         _, *parameters = inspect.signature(method).parameters.values()
         assert list(inspect.signature(getattr(gpu, name)).parameters.values()) == parameters

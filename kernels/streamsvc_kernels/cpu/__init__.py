@@ -1,21 +1,15 @@
-"""`ops.Ops` for processors: Numba kernels where memory is the limit, oneDNN where arithmetic is.
-
-Both read the same row-major weights, so a model is held once.
-"""
+"""`ops.Ops` for processors, in Numba. `step` runs the same kernels with no Python between them."""
 
 import numba
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from streamsvc_kernels.cpu import batched
 from streamsvc_kernels.cpu.numbers import Array, as_array
-from streamsvc_kernels.ops import PAGE_SIZE, SamplingState
+from streamsvc_kernels.cpu.tiles import staging_like
+from streamsvc_kernels.ops import SamplingState
 
-MAX_NUMBA_ROWS = 64  # beyond this, oneDNN's blocked products are the faster
-
-# Without bfloat16 arithmetic, torch's 16-bit products are far slower than widening the weights first.
-_FAST_TYPES = {torch.float32, *([torch.bfloat16] if torch.cpu._is_avx512_bf16_supported() else [])}
+PACKED = True
 
 # This also starts Numba's threads, which a kernel loaded from the disk cache takes for granted.
 numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
@@ -26,13 +20,9 @@ def or_empty(tensor: Tensor | None, like: Tensor, *shape: int) -> Array:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if len(x) <= MAX_NUMBA_ROWS:
-        out = x.new_empty(len(x), len(weight))
-        batched.linear(as_array(x), as_array(weight), or_empty(bias, x), as_array(out))
-        return out
-    if x.dtype in _FAST_TYPES:
-        return F.linear(x, weight, bias)
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    out, tokens, threads = x.new_empty(len(x), len(weight)), as_array(x), numba.get_num_threads()
+    batched.linear(tokens, staging_like(tokens), as_array(weight), or_empty(bias, x), as_array(out), threads)
+    return out
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -61,7 +51,7 @@ def rope_and_store(
 def decode_attention(
     q: Tensor, keys: Tensor, values: Tensor, block_tables: Tensor, lengths: Tensor, window: int, out: Tensor
 ) -> None:
-    batched.attention(*map(as_array, (q, keys, values, block_tables, lengths)), window, as_array(out))
+    prefill_attention(q, keys, values, block_tables, lengths, torch.arange(len(q) + 1).int(), 1, window, out)
 
 
 def prefill_attention(
@@ -75,25 +65,11 @@ def prefill_attention(
     window: int,
     out: Tensor,
 ) -> None:
-    """Gathers each sequence's pages for torch's tiled attention, which wants `[1, heads, tokens, D]`."""
-    dtype = q.dtype if q.dtype in _FAST_TYPES else torch.float32
-    starts = query_starts.tolist()
-    for table, length, start, end in zip(block_tables, lengths.tolist(), starts, starts[1:], strict=False):
-        pages, count = table[: -(-length // PAGE_SIZE)], end - start
-        k, v = (
-            cache.index_select(0, pages).transpose(0, 1).flatten(1, 2)[None, :, :length].to(dtype)
-            for cache in (keys, values)
-        )
-        mask = None
-        if count < length or window < length:
-            mask = torch.full((count, length), -torch.inf, dtype=dtype).triu_(length - count + 1)
-            if window < length:
-                mask += torch.full_like(mask, -torch.inf).tril_(length - count - window)
-        queries = q[None, start:end].transpose(1, 2).to(dtype)
-        attended = F.scaled_dot_product_attention(
-            queries, k, v, mask, is_causal=mask is None, enable_gqa=True
-        )
-        out[start:end] = attended[0].transpose(0, 1)
+    positions = torch.arange(len(q)).int() + (lengths - query_starts[1:]).repeat_interleave(
+        query_starts.diff()
+    )
+    arrays = map(as_array, (q, keys, values, block_tables, positions, query_starts))
+    batched.attend(*arrays, window, staging_like(as_array(q)), as_array(out))
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:

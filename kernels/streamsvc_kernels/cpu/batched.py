@@ -3,14 +3,20 @@
 import numpy as np
 from numba import int64, prange
 
-from streamsvc_kernels.cpu import layer, sampling
+from streamsvc_kernels.cpu import attention, layer, product, sampling
 from streamsvc_kernels.cpu.numbers import Array, narrow, parallel
+from streamsvc_kernels.cpu.team import new_board
+from streamsvc_kernels.cpu.tiles import TILE
 
 
 @parallel
-def linear(x: Array, weight: Array, bias: Array, out: Array) -> None:
-    for task in prange(layer.linear_tasks(weight)):
-        layer.linear(int64(task), x, weight, bias, out)
+def linear(x: Array, staging: Array, weight: Array, bias: Array, out: Array, threads: int) -> None:
+    staged = np.empty((product.tile_count(x), TILE * x.shape[1]), staging.dtype)
+    for tile in prange(len(staged)):
+        product.stage(int64(tile), x, staged)
+    board = new_board(threads)
+    for task in prange(threads):
+        product.multiply(int64(task), threads, board, x, staged, weight, bias, out)
 
 
 @parallel
@@ -36,11 +42,20 @@ def rope_and_store(
 
 
 @parallel
-def attention(
-    q: Array, keys: Array, values: Array, tables: Array, lengths: Array, window: int, out: Array
+def attend(
+    q: Array,
+    keys: Array,
+    values: Array,
+    tables: Array,
+    positions: Array,
+    starts: Array,
+    window: int,
+    staging: Array,
+    out: Array,
 ) -> None:
-    for task in prange(len(q) * keys.shape[1]):
-        layer.attention(int64(task), q, keys, values, tables, lengths, window, out)
+    tasks = attention.plan(starts, q.shape[1], keys.shape[1])
+    for task in prange(len(tasks)):
+        attention.attend(tasks[task], q, keys, values, tables, positions, window, staging, out)
 
 
 @parallel

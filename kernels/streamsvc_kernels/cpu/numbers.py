@@ -63,6 +63,13 @@ def narrow(_: Any, _value: Any, array: Any) -> Any:
 
 
 @intrinsic
+def is_bfloat16(_: Any, array: Any) -> Any:
+    return types.boolean(array), lambda context, *_: context.get_constant(
+        types.boolean, array.dtype == types.uint16
+    )
+
+
+@intrinsic
 def from_bits(_: Any, _bits: Any) -> Any:
     return types.float32(types.int32), lambda _c, builder, _s, args: builder.bitcast(args[0], FLOAT)
 

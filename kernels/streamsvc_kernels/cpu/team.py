@@ -4,6 +4,9 @@ Opening a region for each of a step's hundreds of stages costs a small model a t
 splitting work evenly makes all threads wait for one that the system has interrupted. Here every thread
 runs the same program and claims tasks from the current stage. A thread waits only for tasks that
 another has begun, so any number of threads finish the program, one included.
+
+A matrix product is best read in order, so its stage has one task a thread: a *run* of small units. A
+thread that has finished its own run helps with the next.
 """
 
 from typing import Any
@@ -14,9 +17,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from streamsvc_kernels.cpu.numbers import INT32, Array, serial
+from streamsvc_kernels.cpu.numbers import INT32, Array, inlined, serial
 
-_CLAIMED, _DONE = 0, 16  # the board's two counters, on cache lines of their own
+_LINE = 16  # each of the board's counters has cache lines of its own
+_CLAIMED, _DONE, _RUNS = 0, _LINE, 2 * _LINE
 TASK, _TICKET, _FIRST, _BUSY = range(4)  # a thread's own state
 _SPINS = 2000  # about a task's time: after that, the thread we wait for may need our core
 
@@ -50,8 +54,20 @@ def _yield_core(_: Any) -> Any:
 
 
 @serial
-def new_board() -> Array:
-    return np.zeros(2 * _DONE, np.int64)
+def new_board(threads: int) -> Array:
+    return np.zeros(_RUNS + _LINE * threads, np.int64)
+
+
+@inlined
+def restart_runs(board: Array) -> None:
+    """In a stage before the one that has them."""
+    board[_RUNS::_LINE] = 0
+
+
+@inlined
+def next_unit(board: Array, run: int) -> int:
+    """Counted from the run's start, and with no end."""
+    return int(_add(board, _RUNS + _LINE * run))
 
 
 @serial

@@ -13,9 +13,10 @@ from streamsvc_kernels.gpu.norm import add_rms_norm
 from streamsvc_kernels.gpu.prefill import prefill_attention
 from streamsvc_kernels.gpu.rope import rope_and_store
 from streamsvc_kernels.gpu.sampling import sample
-from streamsvc_kernels.reference import linear
+from streamsvc_kernels.reference import PACKED, linear
 
 __all__ = [
+    "PACKED",
     "add_rms_norm",
     "decode_attention",
     "linear",
