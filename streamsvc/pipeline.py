@@ -17,6 +17,7 @@ from streamsvc.protocol.request import Json, Request, parse_request
 log = logging.getLogger(__name__)
 
 _Ending = Literal["stop", "length", "cancelled"] | RequestError
+Shortcut = Callable[[list[Frame]], bool]  # sends frames there and then, and says if there is room for more
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32 logits
 _SAMPLING = (
@@ -39,17 +40,21 @@ class Generation:
         self._backend, self._job, self._parser = backend, job, parser
         self._abort: Callable[[], None] = lambda: None
         self._news = asyncio.Event()
+        self._shortcut: Shortcut | None = None
         self._cached_tokens = self._seq = 0
         self._ending: _Ending | None = None
 
-    async def batches(self) -> AsyncGenerator[list[Frame], None]:
-        """The frames that are ready, each time there are some. Closing it early aborts the job."""
+    async def batches(self, shortcut: Shortcut | None = None) -> AsyncGenerator[list[Frame], None]:
+        """The frames that are ready, each time there are some. Closing it early aborts the job.
+
+        While the reader waits here, deltas take the `shortcut`: waking a task costs as much as sending.
+        """
         try:
             self._start()
             while True:
                 ending = self._ending
                 self._news.clear()
-                frames = self._parser.feed(())
+                frames = self._parser.take()
                 if isinstance(ending, RequestError):
                     self.error = ending
                 elif ending:
@@ -59,7 +64,9 @@ class Generation:
                     yield frames
                 if ending:
                     return
+                self._shortcut = shortcut
                 await self._news.wait()
+                self._shortcut = None
         finally:
             self._abort()
 
@@ -103,7 +110,12 @@ class Generation:
             self._end(RequestError("the output parser failed", code="internal_error", status=500))
         if output.finish or self._parser.finished:
             self._end(output.finish or "stop")
-        self._news.set()
+        elif self._shortcut is None:
+            self._news.set()
+        elif frames := self._parser.take():
+            self._seq += len(frames)
+            if not self._shortcut(frames):
+                self._shortcut = None
 
     def _end(self, ending: _Ending) -> None:
         self._ending = self._ending or ending

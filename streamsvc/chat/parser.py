@@ -64,8 +64,11 @@ class Parser:
         self.read(map(operator.index, ids))  # an element of a tensor would not hash as its value
         return self._out.take()
 
+    def take(self) -> list[Frame]:
+        return self._out.take()
+
     def read(self, ids: Iterable[int]) -> None:
-        """Like `feed`, but leave the frames for later, so that their deltas merge."""
+        """Like `feed`, but leave the frames for `take`, so that their deltas merge."""
         texts, turn = self._lexicon.texts, self._turn
         try:
             for id in ids:

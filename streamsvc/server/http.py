@@ -22,6 +22,10 @@ KEEP_ALIVE_SECONDS = 10.0  # well under the idle limits of proxies and clients
 _IDLE_SECONDS = 120
 
 
+Write = Callable[[bytes], bool]  # says whether there is room for more
+Streamed = Callable[[Write], AsyncGenerator[bytes, None]]  # it may yield its bytes, or write them itself
+
+
 class Head(NamedTuple):
     method: str
     path: str
@@ -30,7 +34,7 @@ class Head(NamedTuple):
 
 class Response(NamedTuple):
     status: int
-    body: bytes | AsyncGenerator[bytes, None] = b""
+    body: bytes | Streamed = b""
     headers: Mapping[str, str] = {}
     keep_alive: bytes = b""  # what a streamed body may be padded with while it is silent
 
@@ -185,8 +189,16 @@ class HttpConnection(asyncio.Protocol):
             await self._stream(body, response.keep_alive)
             self._write(h11.EndOfMessage())
 
-    async def _stream(self, body: AsyncGenerator[bytes, None], padding: bytes) -> None:
-        silent = True
+    async def _stream(self, body: Streamed, padding: bytes) -> None:
+        # Chunks are framed here, since passing each through h11 takes a quarter of a frame's time.
+        silent, chunked = True, (self._http.their_http_version or b"") >= b"1.1"
+
+        def write(data: bytes) -> bool:
+            nonlocal silent
+            silent = silent and not data
+            if data and not self._transport.is_closing():
+                self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
+            return self._writable.is_set()
 
         async def keep_alive() -> None:
             nonlocal silent
@@ -198,10 +210,9 @@ class HttpConnection(asyncio.Protocol):
 
         padder = asyncio.create_task(keep_alive())
         try:
-            async with aclosing(body):
-                async for data in body:
-                    silent = False
-                    self._write(h11.Data(data))
+            async with aclosing(body(write)) as pieces:
+                async for data in pieces:
+                    write(data)
                     await self._writable.wait()  # meanwhile the stream's deltas merge
         finally:
             padder.cancel()

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from streamsvc.pipeline import Pipeline
@@ -79,7 +80,7 @@ class App:
 
     async def _stream(self, head: Head, body: bytes) -> Response:
         generation = await self.ready_pipeline().accept(decode_json(body), f"req_{secrets.token_hex(12)}")
-        return sse.response(sse.frames(generation))
+        return sse.response(partial(sse.frames, generation))
 
     async def _start_resumable(self, head: Head, body: bytes) -> Response:
         id = resumable.new_id()
@@ -88,7 +89,7 @@ class App:
 
     async def _read_resumable(self, head: Head, body: bytes) -> Response:
         events = self._streams.find(_tail(head)).after(head.headers.get("last-event-id", ""))
-        return sse.response(events) if events else Response(204)  # which tells an EventSource not to retry
+        return sse.response(lambda _: events) if events else Response(204)  # so an EventSource won't retry
 
     async def _cancel_resumable(self, head: Head, body: bytes) -> Response:
         self._streams.find(_tail(head)).generation.cancel()
@@ -99,7 +100,7 @@ class App:
         generation = await pipeline.accept(decode_json(body), id)
         completion = Completion(id, pipeline.name, generation.request, self._reasoning_field)
         if generation.request.stream:
-            return sse.response(sse.chunks(generation, completion))
+            return sse.response(partial(sse.chunks, generation, completion))
         return json_response(completion.whole(await generation.reply()))
 
     async def _models(self, head: Head, body: bytes) -> Response:

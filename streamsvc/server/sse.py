@@ -8,7 +8,7 @@ import msgspec
 from streamsvc.pipeline import Generation
 from streamsvc.protocol.frames import Error, Frame
 from streamsvc.protocol.openai import Completion, error_body
-from streamsvc.server.http import Response
+from streamsvc.server.http import Response, Streamed, Write
 
 Events = AsyncGenerator[bytes, None]
 
@@ -20,7 +20,7 @@ _HEADERS = {
 _json = msgspec.json.Encoder().encode
 
 
-def response(events: Events) -> Response:
+def response(events: Streamed) -> Response:
     return Response(200, events, _HEADERS, keep_alive=b": keep-alive\n\n")
 
 
@@ -28,17 +28,17 @@ def event(frame: Frame | Error) -> bytes:
     return b"event: %b\nid: %d\ndata: %b\n\n" % (frame.type.encode(), frame.seq, _json(frame))
 
 
-async def frames(generation: Generation) -> Events:
-    async with aclosing(generation.batches()) as batches:
+async def frames(generation: Generation, write: Write) -> Events:
+    async with aclosing(generation.batches(lambda batch: write(b"".join(map(event, batch))))) as batches:
         async for batch in batches:
             yield b"".join(map(event, batch))
     if generation.error:
         yield event(generation.error_frame())
 
 
-async def chunks(generation: Generation, completion: Completion) -> Events:
+async def chunks(generation: Generation, completion: Completion, write: Write) -> Events:
     """OpenAI's stream. One that fails has an error in place of its finish reason and `[DONE]`."""
-    async with aclosing(generation.batches()) as batches:
+    async with aclosing(generation.batches(lambda batch: write(_data(completion.chunks(batch))))) as batches:
         async for batch in batches:
             yield _data(completion.chunks(batch))
     yield _data([error_body(generation.error)]) if generation.error else b"data: [DONE]\n\n"

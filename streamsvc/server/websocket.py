@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
+from websockets.protocol import State
 
 from streamsvc.pipeline import Generation, Pipeline
 from streamsvc.protocol.errors import RequestError
@@ -102,7 +103,7 @@ class Session:
             request.generation = generation = await self._pipeline().accept(body, id)
             if request.cancelled:
                 generation.cancel()
-            async with aclosing(generation.batches()) as batches:
+            async with aclosing(generation.batches(self._send_now)) as batches:
                 async for batch in batches:
                     for last in batch:
                         if not isinstance(last, Done):
@@ -117,11 +118,18 @@ class Session:
         del self._open[id]  # first, so that the client may use the id again as soon as it sees the end
         await self._send(last)
 
+    def _send_now(self, frames: list[Frame]) -> bool:
+        protocol, transport = self._socket.protocol, self._socket.transport
+        if protocol.state is not State.OPEN or transport.is_closing():
+            return False  # `run` is about to end every request
+        for frame in frames:
+            (protocol.send_binary if self._binary else protocol.send_text)(self._encode(frame))
+        transport.write(b"".join(protocol.data_to_send()))
+        return not self._socket.paused
+
     async def _send(self, frame: Frame | Error) -> None:
-        try:  # noqa: SIM105 (once a token, and `suppress` costs a microsecond)
+        with suppress(ConnectionClosed):  # `run` sees it too, and ends every request
             await self._socket.send(self._encode(frame), text=not self._binary)
-        except ConnectionClosed:
-            pass  # `run` sees it too, and ends every request
 
 
 def _id_of(frame: dict[str, Any]) -> str | None:

@@ -1,10 +1,12 @@
 import asyncio
 import json
+from contextlib import AsyncExitStack
 
 import pytest
 from websockets.asyncio.client import connect
 
 from streamsvc import RequestError
+from streamsvc.engine.backend import Output
 from streamsvc.server import http
 from streamsvc.server.access import Access
 from streamsvc.server.resumable import Bounds
@@ -162,3 +164,42 @@ async def test_cors(method, origin, status):
     ):
         allowed = response.headers.get("access-control-allow-origin")
     assert (response.status_code, allowed) == (status, None if status == 403 else origin)
+
+
+@pytest.mark.parametrize("path", ["/v1/stream", "/v1/chat/completions", None])
+async def test_a_reader_that_stalls_gets_merged_deltas_and_loses_nothing(path):
+    """None is the WebSocket. The output is far more than a socket's buffers hold."""
+    piece, count = "x" * 50_000, 400
+    async with serving("", hold=True) as server, AsyncExitStack() as stack:
+        if path:
+            response = await stack.enter_async_context(
+                event_stream(server, "POST", path, BODY | {"stream": True})
+            )
+            frames = (event["data"] async for event in response.events)
+        else:
+            socket = await stack.enter_async_context(connect(server.url, max_size=None))
+            await socket.send(generate())
+            frames = (json.loads(message) async for message in socket)
+        await anext(frames)
+        texts = server.app.pipeline.codec._lexicon.texts
+        stack.callback(texts.__setitem__, 70, texts[70])
+        texts[70], (receive,) = piece, server.backend.running.values()
+        for _ in range(count):
+            receive(Output([70]))
+        receive(Output([], "length"))
+        deltas = []
+        async for frame in frames:
+            if "length" in str(frame)[-200:]:
+                break
+            deltas.append(frame.get("text") or frame["choices"][0]["delta"]["content"])
+    assert "".join(deltas) == piece * count and len(deltas) < count
+
+
+async def test_a_client_of_http_1_0_gets_no_chunk_sizes():
+    async with serving() as server:
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        body = json.dumps(BODY)
+        writer.write(f"POST /v1/stream HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        events = (await reader.read()).partition(b"\r\n\r\n")[2]
+        writer.close()
+    assert events.startswith(b"event: start") and b"event: done" in events and b"\r" not in events
