@@ -8,7 +8,7 @@ run: .venv/.installed
 	$(BIN)/streamsvc serve $(MODEL) $(ARGS)
 
 test: .venv/.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

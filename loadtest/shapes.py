@@ -1,4 +1,12 @@
-"""The dimensions of two published models, for runs with random weights."""
+"""Random weights in the dimensions of published models.
+
+`python -m loadtest.shapes 0.6B FOLDER` writes a checkpoint, to which you add Qwen3's tokenizer files.
+"""
+
+import argparse
+from typing import Any
+
+import torch
 
 _QWEN3 = {
     "model_type": "qwen3",
@@ -19,3 +27,21 @@ QWEN3 = {
     "0.6B": _QWEN3 | dict(zip(_SIZES, (1024, 3072, 28, 16, True), strict=True)),
     "8B": _QWEN3 | dict(zip(_SIZES, (4096, 12288, 36, 32, False), strict=True)),
 }
+TINY = _QWEN3 | dict(zip(_SIZES, (64, 128, 2, 8, True), strict=True)) | {"vocab_size": 1024, "head_dim": 16}
+
+
+def transformers_model(shape: dict[str, Any], device: torch.device, **options: Any) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with device:
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**shape), dtype=torch.bfloat16, **options
+        ).eval()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=QWEN3)
+    parser.add_argument("folder")
+    args = parser.parse_args()
+    transformers_model(QWEN3[args.shape], torch.device("cpu")).save_pretrained(args.folder)

@@ -9,6 +9,20 @@ from tests import trained
 from tests.families import Family
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WITH_TOKENIZERS = (
+    "tests/chat",
+    "tests/gpu",
+    "tests/server",
+    "tests/browser",
+    "tests/test_enforcement.py::test_random",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves of equal length, so that only one process loads the families, and one compiles kernels."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("a" if item.nodeid.startswith(WITH_TOKENIZERS) else "b"))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,0 +1,79 @@
+"""Times work on a device: its limits, a decode step with no host in the way, and each kernel of one."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from streamsvc.engine import graphs
+from streamsvc.engine.runner import Runner
+from streamsvc_kernels.ops import PAGE_SIZE, Ops
+
+
+def seconds(work: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
+    """Of one call, when calls are queued back to back."""
+    wait = getattr(torch, device.type).synchronize
+    work()
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def copy_bandwidth(device: torch.device, size: int) -> float:
+    """Bytes read and written a second."""
+    source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
+    return 2 * size / seconds(partial(target.copy_, source), device)
+
+
+def kernel_rates(runner: Runner, size: int) -> dict[str, tuple[float, float]]:
+    """Each operation's seconds in one decode step of the runner's current rows, and its bytes a second.
+
+    All of an operation's calls are replayed together, so that no layer finds its data in a cache.
+    """
+    ops, device = runner.decoder.ops, runner.cache.device
+    calls: dict[str, list[Callable[[], object]]] = defaultdict(list)
+    moved: dict[str, int] = defaultdict(int)
+
+    def recording(name: str, *args: Any) -> Any:
+        calls[name].append(call := partial(getattr(ops, name), *args))
+        result = call()
+        moved[name] += _bytes_moved(name, args, result)
+        return result
+
+    names = (name for name in vars(Ops) if not name.startswith("_"))
+    runner.decoder.ops = cast(Ops, SimpleNamespace(**{name: partial(recording, name) for name in names}))
+    runner.decode_step(size)
+    runner.decoder.ops = ops
+
+    rates = {}
+    for name, recorded in calls.items():
+        replay: Callable[[], object] = partial(_call_each, recorded)
+        if device.type == "cuda":
+            replay = graphs.capture({(size, "whole"): replay})[size, "whole"]
+        rates[name] = (taken := seconds(replay, device)), moved[name] / taken
+    return rates
+
+
+def _call_each(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
+
+
+def _bytes_moved(name: str, args: tuple[Any, ...], result: Tensor | None) -> int:
+    """What the operation can't avoid reading or writing."""
+    match name, args:
+        case "decode_attention", (q, keys, _, _, lengths, *_):
+            return int(2 * q.nbytes + 2 * lengths.sum().item() * keys[0].nbytes // PAGE_SIZE)
+        case "rope_and_store", (qkv, *_):
+            return int(2 * qkv.nbytes)
+        case "add_rms_norm", (x, *_):
+            return int(4 * x.nbytes)
+    return sum(tensor.nbytes for tensor in (*args, result) if isinstance(tensor, Tensor))
