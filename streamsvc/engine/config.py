@@ -1,12 +1,16 @@
-"""A checkpoint's config.json, reduced to what the decoder needs. What it can't honour is refused."""
+"""A checkpoint's config.json, reduced to what the decoder needs. What it lacks is left to transformers."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
+from streamsvc.engine.messages import EngineOptions
 from streamsvc.protocol.errors import LoadError
 
 Count = Annotated[int, Meta(gt=0)]
@@ -28,7 +32,6 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "quantization_config": (),
-    "quantization": (),
     "dual_chunk_attention_config": (),
     "attention_chunk_size": (),
     "attn_logit_softcapping": (),
@@ -43,6 +46,25 @@ _ROPE_NEEDS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": (),
 }
+
+
+_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|ImageTextToText|MultimodalLM")
+
+USE_UPSTREAM = "Serve it with an engine that can, and point --upstream at that."
+
+
+class Uncovered(LoadError):
+    """The decoder lacks something that a config asks for. transformers may have it."""
+
+
+class _Kind(Struct):
+    """What any model's config says of its code."""
+
+    model_type: str
+    architectures: list[str] | None = None
+    auto_map: dict[str, Any] | None = None
+    is_encoder_decoder: bool | None = None
+    quantization: Any = None  # MLX's, which transformers would ignore
 
 
 class Rope(Struct, frozen=True, forbid_unknown_fields=True):
@@ -80,7 +102,6 @@ class _File(Struct):
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
-    architectures: list[str] | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
 
@@ -109,24 +130,51 @@ class ModelConfig:
         return len(self.windows)
 
 
-def read_config(folder: Path) -> ModelConfig:
+def check_runnable(folder: Path, options: EngineOptions) -> None:
+    """Refuse, by the config alone, what neither path can run. Loading may refuse more."""
+    with suppress(Uncovered):
+        read_config(folder, trust_remote_code=options.trust_remote_code)
+
+
+def read_config(folder: Path, *, trust_remote_code: bool = False) -> ModelConfig:
     try:
-        return parse_config(msgspec.json.decode((folder / "config.json").read_bytes(), type=dict[str, Any]))
+        raw = msgspec.json.decode((folder / "config.json").read_bytes(), type=dict[str, Any])
+        _check_kind(msgspec.convert(raw, _Kind), trust_remote_code)
+        return parse_config(raw)
     except (OSError, msgspec.DecodeError) as error:
         raise LoadError(f"can't use the model's config.json: {error}") from None
+
+
+def _check_kind(kind: _Kind, trust_remote_code: bool) -> None:
+    if kind.quantization:
+        raise LoadError(f"can't run a checkpoint that is quantised for MLX. {USE_UPSTREAM}")
+    if kind.is_encoder_decoder:
+        raise LoadError(f"model_type {kind.model_type!r} is an encoder-decoder, not a causal model")
+    has_code = any(name.startswith("AutoModel") for name in kind.auto_map or ())
+    if has_code and trust_remote_code:
+        raise Uncovered("the checkpoint brings its own code")
+    if kind.model_type not in _ARCHITECTURES and not _known_to_transformers(kind.model_type):
+        unknown = f"transformers doesn't know model_type {kind.model_type!r}"
+        if has_code:
+            raise LoadError(f"{unknown}. To run the checkpoint's own code, pass --trust-remote-code.")
+        raise LoadError(f"{unknown}, so it can't run here. {USE_UPSTREAM}")
+    if kind.architectures and not any(map(_GENERATES.search, kind.architectures)):
+        raise LoadError(f"architectures names {kind.architectures[0]}, which doesn't generate text")
+
+
+def _known_to_transformers(model_type: str) -> bool:
+    """Its tables are read as text, since importing them takes seconds. In doubt, loading decides."""
+    spec = find_spec("transformers")
+    tables = list(Path(spec.origin).parent.glob("models/auto/*.py")) if spec and spec.origin else []
+    return not tables or any(f'"{model_type}"'.encode() in table.read_bytes() for table in tables)
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     kind = str(raw.get("model_type"))
     if kind not in _ARCHITECTURES:
-        raise LoadError(
-            f"model_type {kind!r} is not implemented; the engine runs {', '.join(_ARCHITECTURES)}"
-        )
+        raise Uncovered(f"the decoder lacks model_type {kind!r}")
     file = msgspec.convert(_ARCHITECTURES[kind] | raw, _File)
-    _refuse_unimplemented(raw)
-    for name in file.architectures or ():
-        if not name.endswith("ForCausalLM"):
-            raise LoadError(f"architectures names {name}, which doesn't generate text")
+    _check_covered(raw)
     kv_heads = file.num_key_value_heads or file.num_attention_heads
     if file.num_attention_heads % kv_heads:
         raise LoadError("num_attention_heads is not a multiple of num_key_value_heads")
@@ -156,10 +204,10 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     )
 
 
-def _refuse_unimplemented(options: dict[str, Any]) -> None:
+def _check_covered(options: dict[str, Any]) -> None:
     for name, values in _IMPLEMENTED.items():
         if (value := options.get(name)) is not None and value not in values:
-            raise LoadError(f"the config option {name} = {str(value)[:80]} is not implemented")
+            raise Uncovered(f"the decoder lacks the config option {name} = {str(value)[:80]}")
 
 
 def _sliding(kind: str, file: _File) -> list[bool]:
@@ -174,7 +222,7 @@ def _sliding(kind: str, file: _File) -> list[bool]:
     named = [name == "sliding_attention" for name in file.layer_types]
     known = set(file.layer_types) <= {"full_attention", "sliding_attention"} and len(named) == len(layers)
     if not known or (named != by_rule and not (kind.startswith("qwen") and file.use_sliding_window)):
-        raise LoadError(f"the config option layer_types = {sorted(set(file.layer_types))} is not implemented")
+        raise Uncovered(f"the decoder lacks the config option layer_types = {sorted(set(file.layer_types))}")
     return named
 
 
@@ -183,14 +231,14 @@ def _rope(file: _File) -> Rope:
     given = {key: value for key, value in (getattr(file, name) or {}).items() if value is not None}
     kind = given.setdefault("rope_type", given.pop("type", "default"))
     if kind not in _ROPE_NEEDS:
-        raise LoadError(f"the config option {name} has the type {kind!r}, which is not implemented")
+        raise Uncovered(f"the decoder lacks {name} of the type {kind!r}")
     if missing := [key for key in _ROPE_NEEDS[kind] if key not in given]:
         raise LoadError(f"the config option {name} lacks {', '.join(missing)}")
-    _refuse_unimplemented(given)
+    _check_covered(given)
     given.pop("partial_rotary_factor", None)
     original = given.setdefault("original_max_position_embeddings", file.max_position_embeddings)
     defaults = {"rope_theta": file.rope_theta, "factor": file.max_position_embeddings / original}
     try:
         return msgspec.convert(defaults | given, Rope)
     except msgspec.ValidationError as error:
-        raise LoadError(f"the config option {name} is not implemented: {error}") from None
+        raise Uncovered(f"the decoder lacks this form of {name}: {error}") from None

@@ -22,6 +22,7 @@ class EngineOptions(Struct, frozen=True):
     max_model_len: Annotated[int, Meta(ge=4)] | None = None
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
     kv_cache_size: Annotated[int, Meta(ge=1)] | None = None
+    trust_remote_code: bool = False
 
     @classmethod
     def checked(cls, **given: object) -> "EngineOptions":

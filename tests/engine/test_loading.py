@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from streamsvc import LoadError
-from streamsvc.engine.config import parse_config, read_config
+from streamsvc.engine.config import Uncovered, check_runnable, parse_config, read_config
 from streamsvc.engine.messages import EngineOptions
 from streamsvc.engine.startup import load_engine
 from streamsvc.engine.weights import load_weights
@@ -25,22 +25,41 @@ CONFIG = {
     ("option", "named"),
     [
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"layer_types": ["linear_attention"]}, "layer_types"),
+    ],
+)
+def test_what_the_decoder_lacks_is_named_and_left_to_transformers(tmp_path, option, named):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | option))
+    check_runnable(tmp_path, EngineOptions())
+    with pytest.raises(Uncovered, match=named):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("option", "named"),
+    [
+        ({"model_type": "novel"}, "'novel'.*--upstream"),
+        ({"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "a.B"}}, "--trust-remote-code"),
+        ({"model_type": None}, "model_type"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization": {"bits": 4}}, "MLX.*--upstream"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
     ],
 )
-def test_an_option_that_is_not_implemented_is_refused_by_name(option, named):
+def test_what_neither_path_runs_is_refused_by_its_config(tmp_path, option, named):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | option))
     with pytest.raises(LoadError, match=named):
-        parse_config(CONFIG | option)
+        check_runnable(tmp_path, EngineOptions())
 
 
 def test_old_and_new_spellings_of_rope_agree():
