@@ -22,12 +22,14 @@ from streamsvc.engine.backend import Job, Sampling
 from streamsvc.engine.config import parse_config
 from streamsvc.engine.core import Engine
 from streamsvc.engine.messages import EngineOptions, Progress
+from streamsvc.engine.runner import Runner
 from streamsvc.engine.startup import build_engine
 from streamsvc.engine.weights import empty_weights, named_parts
 
 TESTS = [
     "tests/gpu/test_kernels.py",
     "tests/engine/test_against_transformers.py",
+    "tests/engine/test_general.py",
     "tests/engine/test_guidance.py",
     "tests/engine/test_sampling.py",
     "tests/test_end_to_end.py",
@@ -70,7 +72,9 @@ def _prompts(count: int, length: int) -> list[list[int]]:
     return [random.choices(range(1000), k=length) for _ in range(count)]
 
 
-def _run(engine: Engine, prompts: list[list[int]], tokens: int, sampling: Sampling = GREEDY) -> Timing:
+def _run(
+    engine: Engine[Runner], prompts: list[list[int]], tokens: int, sampling: Sampling = GREEDY
+) -> Timing:
     """It leaves the runner's rows as they were half-way, which is a step of the mean cost."""
     for id, prompt in enumerate(prompts):
         engine.add(id, Job(prompt, tokens, sampling=sampling))

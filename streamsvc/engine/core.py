@@ -3,28 +3,46 @@
 import time
 from collections import deque
 from concurrent import futures
+from typing import Generic, Protocol, TypeVar
 
 from llguidance import LLTokenizer
 
 from streamsvc.engine.backend import Job, Output
 from streamsvc.engine.guide import GrammarError, Guide
 from streamsvc.engine.pacing import Pacer
-from streamsvc.engine.runner import Pending, Runner
+from streamsvc.engine.sampler import Draw, Pending
 from streamsvc.engine.scheduler import Plan, Scheduler
 
 Results = dict[int, Output | str]  # by job. Text says why its grammar failed.
 
 
-class Engine:
+class Launcher(Protocol):
+    """What the engine asks of a runner."""
+
+    pages: int
+    seats: int
+    max_len: int
+    vocab_size: int
+    shares_pages: bool  # a page holds keys and values, which another prompt can use
+
+    def launch(self, plan: Plan) -> Pending:
+        """Start a whole step."""
+
+    def launch_forward(self, plan: Plan) -> Draw:
+        """Start the first half of a step that draws."""
+
+
+R = TypeVar("R", bound=Launcher)
+
+
+class Engine(Generic[R]):
     """With `overlap`, a step is launched before the last is read, so the device never waits for Python."""
 
     tokenizer: LLTokenizer  # must be set before a job with a constraint is added
 
-    def __init__(
-        self, runner: Runner, token_budget: int, *, overlap: bool, pacer: Pacer | None = None
-    ) -> None:
+    def __init__(self, runner: R, token_budget: int, *, overlap: bool, pacer: Pacer | None = None) -> None:
         self.runner, self._pacer = runner, pacer
-        self.scheduler = Scheduler(runner.cache.shape[2], runner.seats, token_budget)
+        self.scheduler = Scheduler(runner.pages, runner.seats, token_budget, prefix_cache=runner.shares_pages)
         self._ahead = int(overlap)
         self._launched: deque[tuple[Plan, Pending]] = deque()
         self._compiler = futures.ThreadPoolExecutor(1)

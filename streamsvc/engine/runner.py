@@ -10,28 +10,19 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from streamsvc.engine.backend import Scored
 from streamsvc.engine.decoder import Batch, Decoder
-from streamsvc.engine.logprobs import Logprobs
 from streamsvc.engine.pages import SPARE_PAGE
+from streamsvc.engine.sampler import Draw, Pending, Sampler
 from streamsvc.engine.scheduler import Plan, Sequence, Span
-from streamsvc.engine.transfer import download, stage, upload
-from streamsvc_kernels.ops import PAGE_SIZE, SETTINGS, SamplingState
+from streamsvc.engine.transfer import download, stage
+from streamsvc_kernels.ops import PAGE_SIZE
 
 Steps = dict[tuple[int, Literal["whole", "forward", "draw"]], Callable[[], object]]  # by batch size, and part
-
-
-class Pending(NamedTuple):
-    """Calling either waits for the device. Both go by row, which is the place in `plan.sampled`."""
-
-    tokens: Callable[[], list[int]]
-    logprobs: Callable[[], dict[int, Scored]] = dict
 
 
 def batch_buckets(largest: int) -> list[int]:
@@ -47,29 +38,22 @@ def _rows(decodes: list[Span]) -> list[tuple[int, int, int]]:
     return [(sequence.seat, start, _slot(sequence, start)) for sequence, start, _ in decodes]
 
 
-class Runner:
+class Runner(Sampler):
+    shares_pages = True
+
     def __init__(self, decoder: Decoder, cache: Tensor, seats: int) -> None:
-        self.decoder, self.cache, self.seats = decoder, cache, seats
-        self.buckets = batch_buckets(seats)
-        self._upload = partial(upload, device=cache.device)
-        zeros, vocab_size = partial(torch.zeros, device=cache.device), decoder.config.vocab_size
+        super().__init__(seats, decoder.config.vocab_size, cache.device)
+        self.decoder, self.cache = decoder, cache
+        self.pages, self.max_len, self.buckets = cache.shape[2], decoder.max_len, batch_buckets(seats)
 
         # One row a seat, and a last one for padding.
-        self.last_tokens = zeros(seats + 1, dtype=torch.int32)
-        self.block_tables = zeros(seats + 1, -(-decoder.max_len // PAGE_SIZE), dtype=torch.int32)
-        self.sampling = SamplingState(
-            settings=zeros(seats + 1, SETTINGS),
-            seeds=zeros(seats + 1, dtype=torch.int64),
-            counts=cache.new_empty(seats + 1, vocab_size, dtype=torch.int32),
-            bias=cache.new_empty(seats + 1, vocab_size, dtype=torch.float32),
-        )
+        self.last_tokens = cache.new_zeros(seats + 1, dtype=torch.int32)
+        self.block_tables = cache.new_zeros(seats + 1, -(-decoder.max_len // PAGE_SIZE), dtype=torch.int32)
 
         # The decode step reads a seat, position and slot for each row, and writes logits and tokens.
         self._padding = (seats, 0, SPARE_PAGE * PAGE_SIZE)
         self.rows = self._upload([self._padding] * seats)
-        self.logits = cache.new_empty(seats, vocab_size)
-        self.tokens = zeros(seats, dtype=torch.int32)
-        self.masks = zeros(seats, -(-vocab_size // 32), dtype=torch.int32)  # only a draw by itself reads them
+        self.logits = cache.new_empty(seats, self.vocab_size)
         self.steps: Steps = {}
         for size in self.buckets:
             self.steps[size, "whole"] = partial(self.decode_step, size)
@@ -84,8 +68,7 @@ class Runner:
             self.steps[size, "whole"]()
         return Pending(download(self.tokens[: len(plan.sampled)]))
 
-    def launch_forward(self, plan: Plan) -> Callable[[dict[int, bytes]], Pending]:
-        """Start the first half of a step that draws. The result starts the second, given some rows' masks."""
+    def launch_forward(self, plan: Plan) -> Draw:
         size = self._prepare(plan)
         if plan.chunks:
             logits, seats, positions = self._mixed_forward(plan)
@@ -94,26 +77,13 @@ class Runner:
             self.rows[: len(seats), 0], self.rows[: len(seats), 1] = seats, positions
         else:
             self.steps[size, "forward"]()
-        wanted = {row: n for row, s in enumerate(plan.sampled) if (n := s.job.top_logprobs) is not None}
-        logprobs = Logprobs(self.logits, wanted) if wanted else None
-
-        def draw(masks: dict[int, bytes]) -> Pending:
-            self.masks[:size] = -1
-            if masks:
-                words = np.stack(
-                    [np.frombuffer(bits, np.int32, self.masks.shape[1]) for bits in masks.values()]
-                )
-                self.masks[self._upload(list(masks))] = self._upload(words)
-            self.steps[size, "draw"]()
-            tokens = self.tokens[: len(plan.sampled)]
-            return Pending(download(tokens), logprobs.of(tokens) if logprobs else dict)
-
-        return draw
+        return self._second_half(plan, self.logits, size, self.steps[size, "draw"])
 
     def _prepare(self, plan: Plan) -> int:
         """Seat the newcomers, fill in the rows of a decode step, and return the bucket."""
         for sequence in plan.admitted:
             self._take_seat(sequence)
+            self.block_tables[sequence.seat, : len(sequence.pages)] = self._upload(sequence.pages)
         size = self.buckets[bisect_left(self.buckets, len(plan.sampled))]
         if not plan.chunks:
             rows = _rows(plan.decodes) + [self._padding] * (size - len(plan.decodes))
@@ -165,18 +135,3 @@ class Runner:
         if len(logits):
             tokens = self.decoder.ops.sample(logits, seats, positions, self.sampling)
             self.tokens[: len(tokens)] = self.last_tokens[seats] = tokens
-
-    def _take_seat(self, sequence: Sequence) -> None:
-        seat, state, wish = sequence.seat, self.sampling, sequence.job.sampling
-        penalties = wish.presence_penalty, wish.frequency_penalty, wish.repetition_penalty
-        adjusted = penalties != (0, 0, 1) or bool(wish.logit_bias)
-        settings = [wish.temperature, wish.top_k, wish.top_p, wish.min_p, *penalties, adjusted]
-        self.block_tables[seat, : len(sequence.pages)] = self._upload(sequence.pages)
-        state.settings[seat] = self._upload(settings, torch.float32)
-        state.seeds[seat].fill_(wish.seed)
-        if adjusted:
-            tokens, prompt = self._upload(sequence.tokens, torch.int64), len(sequence.job.prompt)
-            counts = state.counts[seat].zero_().index_fill_(0, tokens[:prompt], 1)
-            counts.index_add_(0, tokens[prompt:], torch.full_like(tokens[prompt:], 2, dtype=torch.int32))
-            biased = self._upload(list(wish.logit_bias), torch.int64)
-            state.bias[seat].zero_()[biased] = self._upload(list(wish.logit_bias.values()), torch.float32)

@@ -10,7 +10,7 @@ given away, or published to the prefix cache, as soon as the last step that touc
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streamsvc.engine.backend import Finish, Job, Output
 from streamsvc.engine.pacing import FEWEST_TOKENS
@@ -31,6 +31,7 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
     published: int = 0  # pages offered to the prefix cache
     cached_tokens: int = 0
+    past: Any = None  # what a runner keeps of it outside of pages, and gives up with them
 
     @property
     def tokens_left(self) -> int:
@@ -68,11 +69,11 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pages: int, seats: int, token_budget: int) -> None:
+    def __init__(self, pages: int, seats: int, token_budget: int, *, prefix_cache: bool = True) -> None:
         self.pages = Pages(pages)
         self.sequences: dict[int, Sequence] = {}
         self.preemptions = 0
-        self._token_budget = token_budget
+        self._token_budget, self._prefix_cache = token_budget, prefix_cache
         self._free_seats = list(reversed(range(seats)))
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -148,7 +149,7 @@ class Scheduler:
         if not self._waiting or not self._free_seats or (sequence := self._waiting[0]).unread:
             return None
         reusable = (len(sequence.tokens) - 1) // PAGE_SIZE  # the last token must run, for its logits
-        cached = self.pages.find(sequence.digest_pages(reusable)[:reusable])
+        cached = self.pages.find(sequence.digest_pages(reusable)[:reusable]) if self._prefix_cache else []
         fresh = reusable + 1 - len(cached)
         headroom = len(self._running)  # a page each, or admitting would lead straight to preempting
         if fresh + self.pages.count_idle(cached) + headroom > self.pages.available:
@@ -165,6 +166,8 @@ class Scheduler:
         return sequence
 
     def _publish(self, sequence: Sequence) -> None:
+        if not self._prefix_cache:
+            return
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
         for index in range(sequence.published, full):
             self.pages.publish(sequence.pages[index], sequence.digest_pages(full)[index])
@@ -175,4 +178,4 @@ class Scheduler:
         self._running.remove(sequence)
         self._free_seats.append(sequence.seat)
         self.pages.release(sequence.pages)
-        sequence.pages, sequence.decoding = [], False
+        sequence.pages, sequence.decoding, sequence.past = [], False, None

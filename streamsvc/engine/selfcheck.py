@@ -36,7 +36,7 @@ def disagreement(fast: Runner, plain: Runner) -> str | None:
 
 def _follows_masks(runner: Runner) -> bool:
     """A prefill and a decode step, each in two halves."""
-    scheduler = Scheduler(runner.cache.shape[2], runner.seats, token_budget=16)
+    scheduler = Scheduler(runner.pages, runner.seats, token_budget=16)
     scheduler.add(0, Job([0], max_tokens=2))
     for token in (3, runner.decoder.config.vocab_size - 1):
         plan, mask = scheduler.schedule(), (1 << token).to_bytes(runner.masks[0].nbytes, "little")
@@ -49,7 +49,7 @@ def _follows_masks(runner: Runner) -> bool:
 def _trial(runner: Runner) -> tuple[Tensor, list[int], list[int]]:
     """One decode step's logits, its tokens, and the tokens that the reference draws from those logits."""
     decoder, choose = runner.decoder, random.Random(0).choices
-    scheduler = Scheduler(runner.cache.shape[2], runner.seats, token_budget=1024)
+    scheduler = Scheduler(runner.pages, runner.seats, token_budget=1024)
     for id, (length, sampling) in enumerate(_REQUESTS):
         prompt = choose(range(decoder.config.vocab_size), k=min(length, decoder.max_len - 2))
         scheduler.add(id, Job(prompt, max_tokens=2, sampling=sampling))

@@ -11,11 +11,12 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 
-from streamsvc.engine.core import Engine
+from streamsvc.engine.core import Engine, Launcher
 from streamsvc.engine.guide import grammar_tokenizer
 from streamsvc.engine.messages import (
     HEADER,
@@ -60,8 +61,8 @@ class _Link:
         return data
 
 
-def _serve(engine: Engine, link: _Link) -> None:
-    decoder = engine.runner.decoder
+def _serve(engine: Engine[Any], link: _Link) -> None:
+    runner: Launcher = engine.runner
     while True:
         while not engine.busy or link.has_command():
             match link.receive():
@@ -70,10 +71,10 @@ def _serve(engine: Engine, link: _Link) -> None:
                 case Abort(id):
                     engine.remove(id)
                 case Learn(table):
-                    engine.tokenizer = grammar_tokenizer(table, decoder.config.vocab_size)
+                    engine.tokenizer = grammar_tokenizer(table, runner.vocab_size)
                     gc.collect()
                     gc.freeze()  # or a full collection walks all of torch between two tokens
-                    link.send(Ready(decoder.max_len, decoder.config.vocab_size))
+                    link.send(Ready(runner.max_len, runner.vocab_size))
         if outputs := engine.step():
             link.send(Step(outputs))
 

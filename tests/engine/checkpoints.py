@@ -75,7 +75,9 @@ def engine_over(runner, *, budget=512, pages=None, overlap=False):
     """A fresh engine, with an empty prefix cache."""
     engine = Engine(runner, budget, overlap=overlap)
     if pages:
-        engine.scheduler = type(engine.scheduler)(pages, runner.seats, budget)
+        engine.scheduler = type(engine.scheduler)(
+            pages, runner.seats, budget, prefix_cache=runner.shares_pages
+        )
     return engine
 
 

@@ -1,7 +1,6 @@
 """The scheduler against a pretend model, whose cache holds tokens and whose output hashes all of them."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +8,7 @@ from streamsvc.engine.backend import Job, Output
 from streamsvc.engine.core import Engine
 from streamsvc.engine.messages import Step, pack, unpack_events
 from streamsvc.engine.pacing import Pacer
-from streamsvc.engine.runner import Pending
+from streamsvc.engine.sampler import Pending
 from streamsvc.engine.scheduler import Scheduler
 
 
@@ -19,7 +18,7 @@ def following(tokens):
 
 class PretendRunner:
     def __init__(self, pages, seats):
-        self.cache, self.seats = SimpleNamespace(shape=(1, 2, pages)), seats
+        self.pages, self.seats, self.shares_pages = pages, seats, True
         self.slots, self.last = {}, {}
 
     def launch(self, plan):
