@@ -26,11 +26,14 @@ class _Running:
 
 
 class PacedBackend:
-    max_model_len = 2**20
+    max_model_len, fault = 2**20, None
 
     def __init__(self, script: list[int], vocab_size: int) -> None:
         self.vocab_size, self._script = vocab_size, script
         self._running: dict[_Running, None] = {}
+
+    def check(self, job: Job) -> None:
+        """It runs any."""
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
         self._running[running := _Running(receive, job.max_tokens)] = None

@@ -23,10 +23,13 @@ class ChatCodec:
         format: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         reasoning_in_content: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
-        found = Model.find(model)
+        found = Model.find(model, with_code=trust_remote_code)
         self._name = found.name
-        self._codec = found.load_codec(CodecOptions(format, chat_template, reasoning_in_content))
+        self._codec = found.load_codec(
+            CodecOptions(format, chat_template, reasoning_in_content, trust_remote_code)
+        )
 
     @property
     def format(self) -> str:

@@ -27,6 +27,7 @@ class CodecOptions:
     format: str | None = None
     chat_template: str | os.PathLike[str] | None = None  # a file
     reasoning_in_content: bool = False
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ class Model:
     folder: Path
 
     @classmethod
-    def find(cls, name: str | os.PathLike[str]) -> "Model":
+    def find(cls, name: str | os.PathLike[str], *, with_code: bool = False) -> "Model":
         name = os.fspath(name)
         path = Path(name).expanduser()
         if path.is_dir():
             return cls(name, path)
         if path.exists() or name.startswith((".", "/", "~")):
             raise LoadError(f"the model {name} is not a folder")
-        return cls(name, _download(name, _SMALL_FILES))
+        return cls(name, _download(name, _SMALL_FILES + ["*.py"] * with_code))
 
     def fetch_weights(self) -> None:
         if self.folder != Path(self.name).expanduser():
@@ -54,9 +55,13 @@ class Model:
 
         source = None if options.chat_template is None else _read_template(Path(options.chat_template))
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=options.trust_remote_code
+            )
         except Exception as error:  # transformers has no one type for a broken or absent file
-            raise LoadError(f"can't load the tokenizer of {self.name}: {_first_line(error)}") from None
+            own_code = "trust_remote_code" in str(error)
+            cause = "it has code of its own; see --trust-remote-code" if own_code else _first_line(error)
+            raise LoadError(f"can't load the tokenizer of {self.name}: {cause}") from None
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise LoadError(f"the tokenizer of {self.name} is not supported: it has no tokenizer.json")
         # A multimodal checkpoint may keep its template in its processor's file.
@@ -92,6 +97,12 @@ class Model:
         except RequestError as error:
             raise LoadError(f"can't use generation_config.json of {self.name}: {error}") from None
         return defaults
+
+    def vocab_size(self) -> int | None:
+        """The rows of its embedding. A tokenizer may have more ids, or fewer."""
+        config = self._read("config.json")
+        size = (config.get("text_config") or config).get("vocab_size")
+        return size if isinstance(size, int) else None
 
     def has_weights(self) -> bool:
         files = self._read("model.safetensors.index.json").get("weight_map", {"": "model.safetensors"})

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from streamsvc.engine.messages import Device, DType, EngineOptions
+from streamsvc.engine.upstream import DEFAULT_TIMEOUT, UpstreamKind, UpstreamOptions
 from streamsvc.model import CodecOptions
 from streamsvc.pipeline import Generation
 from streamsvc.protocol.errors import RequestError
@@ -41,6 +42,11 @@ class LLM:
         max_running: int | None = None,
         kv_cache_size: int | None = None,
         served_model_name: str | None = None,
+        trust_remote_code: bool = False,
+        upstream: str | None = None,
+        upstream_kind: UpstreamKind = "auto",
+        upstream_api_key: str | None = None,
+        upstream_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         engine = EngineOptions.checked(
             device=device,
@@ -48,10 +54,11 @@ class LLM:
             max_model_len=max_model_len,
             max_running=max_running,
             kv_cache_size=kv_cache_size,
+            trust_remote_code=trust_remote_code,
         )
-        options = ServiceOptions(
-            model, served_model_name, CodecOptions(format, chat_template, reasoning_in_content), engine
-        )
+        codec = CodecOptions(format, chat_template, reasoning_in_content, trust_remote_code)
+        remote = UpstreamOptions.given(upstream, upstream_kind, upstream_api_key, upstream_timeout)
+        options = ServiceOptions(model, served_model_name, codec, engine, remote)
         # A loop of its own, so that this works where one is running already, as in a notebook.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="streamsvc", daemon=True)
@@ -59,7 +66,7 @@ class LLM:
         self._resources = AsyncExitStack()
         atexit.register(self.close)
         try:
-            self._pipeline, _ = self._run(self._resources.enter_async_context(open_pipeline(options)))
+            self._pipeline = self._run(self._resources.enter_async_context(open_pipeline(options)))
         except BaseException:
             self.close()
             raise

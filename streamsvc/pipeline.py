@@ -41,7 +41,8 @@ class Generation:
         self._abort: Callable[[], None] = lambda: None
         self._news = asyncio.Event()
         self._shortcut: Shortcut | None = None
-        self._cached_tokens = self._seq = 0
+        self._seq = 0
+        self._latest = Output([])
         self._ending: _Ending | None = None
 
     async def batches(self, shortcut: Shortcut | None = None) -> AsyncGenerator[list[Frame], None]:
@@ -58,7 +59,7 @@ class Generation:
                 if isinstance(ending, RequestError):
                     self.error = ending
                 elif ending:
-                    frames += self._parser.finish(ending, self._cached_tokens)
+                    frames += self._parser.finish(ending, self._latest.cached_tokens, self._latest.generated)
                 if frames:
                     self._seq += len(frames)
                     yield frames
@@ -97,7 +98,7 @@ class Generation:
         if isinstance(output, RequestError):
             self._end(output)
             return
-        self._cached_tokens = output.cached_tokens
+        self._latest = output
         try:
             if output.logprobs:
                 for id, scored in zip(output.token_ids, output.logprobs, strict=True):
@@ -134,8 +135,13 @@ class Pipeline:
 
     async def accept(self, body: Any, id: str = "") -> Generation:
         """Check and encode a request. Nothing is generated until its frames are read."""
+        self.check_health()
         prompt, job = await asyncio.to_thread(self._prepare, body)
         return Generation(id, prompt.request, self.backend, job, self.codec.parser(prompt, id, self.name))
+
+    def check_health(self) -> None:
+        if fault := self.backend.fault:
+            raise RequestError(fault.message, code=fault.code, status=fault.status)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
@@ -144,7 +150,8 @@ class Pipeline:
 
     def _prepare(self, body: Any) -> tuple[Prompt, Job]:
         prompt = self._prompt(body)
-        return prompt, self._job(prompt)
+        self.backend.check(job := self._job(prompt))
+        return prompt, job
 
     def _prompt(self, body: Any) -> Prompt:
         request = parse_request(body)
@@ -177,4 +184,4 @@ class Pipeline:
         if not 0 < settings.get("top_k", 0) < self.backend.vocab_size:
             settings["top_k"] = 0
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-        return Sampling(**settings, logit_bias=request.logit_bias, seed=seed)
+        return Sampling(**settings, logit_bias=request.logit_bias, seed=seed, seeded=request.seed is not None)

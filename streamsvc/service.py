@@ -7,13 +7,21 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from streamsvc.engine.config import read_config
+from msgspec.structs import replace
+
+from streamsvc.chat.codec import Codec
+from streamsvc.engine.backend import Backend
+from streamsvc.engine.config import check_runnable
 from streamsvc.engine.messages import EngineOptions
 from streamsvc.engine.process import start_engine
+from streamsvc.engine.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions, Model
 from streamsvc.pipeline import Pipeline
+from streamsvc.protocol.errors import LoadError
 
 log = logging.getLogger(__name__)
+
+_OUR_ENGINE_ONLY = ("device", "dtype", "max_running", "kv_cache_size")
 
 
 @dataclass(frozen=True)
@@ -22,19 +30,45 @@ class ServiceOptions:
     served_model_name: str | None
     codec: CodecOptions
     engine: EngineOptions
+    upstream: UpstreamOptions | None = None
+
+    def __post_init__(self) -> None:
+        for name in _OUR_ENGINE_ONLY if self.upstream else ():
+            if getattr(self.engine, name) != getattr(EngineOptions(), name):
+                flag = name.replace("_", "-")
+                raise LoadError(f"--{flag} does nothing with --upstream: set it on that engine")
 
 
 @asynccontextmanager
-async def open_pipeline(options: ServiceOptions) -> AsyncIterator[tuple[Pipeline, "asyncio.Task[str]"]]:
-    """A pipeline that is ready, and a task that ends, with the reason, if its engine stops."""
+async def open_pipeline(options: ServiceOptions) -> AsyncIterator[Pipeline]:
     log.info("Loading %s", options.model)
-    model = await asyncio.to_thread(Model.find, options.model)
-    read_config(model.folder)  # what would be refused is refused before gigabytes are downloaded
-    defaults, codec = model.sampling_defaults(), None
+    model = await asyncio.to_thread(Model.find, options.model, with_code=options.engine.trust_remote_code)
+    defaults, upstream = model.sampling_defaults(), options.upstream
+    async with _remote(model, options, upstream) if upstream else _local(model, options) as (codec, backend):
+        yield Pipeline(options.served_model_name or model.name, codec, backend, defaults)
+
+
+@asynccontextmanager
+async def _local(model: Model, options: ServiceOptions) -> AsyncIterator[tuple[Codec, Backend]]:
+    check_runnable(model.folder, options.engine)  # before gigabytes are downloaded
+    codec = None
     if not model.has_weights():
         codec = await asyncio.to_thread(model.load_codec, options.codec)
         await asyncio.to_thread(model.fetch_weights)
     async with start_engine(model.folder, options.engine) as engine:
         codec = codec or await asyncio.to_thread(model.load_codec, options.codec)
         await engine.ready(codec.token_table())
-        yield Pipeline(options.served_model_name or model.name, codec, engine, defaults), engine.stopped
+        yield codec, engine
+
+
+@asynccontextmanager
+async def _remote(
+    model: Model, options: ServiceOptions, upstream: UpstreamOptions
+) -> AsyncIterator[tuple[Codec, Backend]]:
+    from streamsvc.engine.upstream.backend import open_upstream  # its HTTP client is slow to import
+
+    codec = await asyncio.to_thread(model.load_codec, options.codec)
+    table = codec.token_table()
+    table = replace(table, pieces=table.pieces[: model.vocab_size()])
+    async with open_upstream(upstream, table, options.engine.max_model_len) as backend:
+        yield codec, backend

@@ -11,12 +11,15 @@ class ScriptedBackend:
     Scripts in `upcoming` take its place, one for each job.
     """
 
-    vocab_size = 300_000
+    vocab_size, fault = 300_000, None
 
     def __init__(self, script=(), *, chunk=1, hold=False, max_model_len=4096):
         self.script, self.chunk, self.hold, self.max_model_len = list(script), chunk, hold, max_model_len
         self.jobs, self.upcoming = [], []
         self.running = {}  # a receiver by task
+
+    def check(self, job):
+        pass
 
     def submit(self, job, receive):
         self.jobs.append(job)

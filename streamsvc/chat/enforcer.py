@@ -61,7 +61,9 @@ class Enforcer:
             grammar = rules.grammar(rules.all(reasoning, rest))
         except Unenforceable as error:
             raise _refusal("the request's schemas", error, "tools") from None
-        return Constraint(grammar, _cutoff(block, budget, thinking) if block and budget is not None else None)
+        cutoff = _cutoff(block, budget, thinking) if block and budget is not None else None
+        bare = demands and not (block or demands.tools or self._phrasing.messages)
+        return Constraint(grammar, cutoff, demands.answer if demands and bare else None)
 
     def _may_think(self, prompt: Prompt) -> bool:
         opening = self._lexicon.opening(prompt.ids)

@@ -95,7 +95,10 @@ class Parser:
             self._out.tokens.append(Token(*own, [Candidate(*rival) for rival in top]))
 
     def finish(
-        self, reason: Literal["stop", "length", "cancelled"] = "length", cached_tokens: int = 0
+        self,
+        reason: Literal["stop", "length", "cancelled"] = "length",
+        cached_tokens: int = 0,
+        completion_tokens: int | None = None,
     ) -> list[Frame]:
         """Flush what was held, and close with `Done`. `reason` says why ids ended, if no stop was fed."""
         if self._ending == "closed":
@@ -110,7 +113,8 @@ class Parser:
         self._ending = "closed"
         if result == "stop" and self._out.whole_calls:
             result = "tool_calls"
-        usage = Usage(len(self._prompt.ids), len(self._token_ids), self._reasoning_tokens, cached_tokens)
+        count = completion_tokens or len(self._token_ids)  # they differ if an engine lost ids
+        usage = Usage(len(self._prompt.ids), count, min(self._reasoning_tokens, count), cached_tokens)
         self._out.add(Done, result, usage)
         return self._out.take()
 

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import get_args
 
 from streamsvc.engine.messages import Device, DType
+from streamsvc.engine.upstream import DEFAULT_TIMEOUT, UpstreamKind
 from streamsvc.protocol.errors import LoadError, RequestError
 from streamsvc.protocol.openai import ReasoningField
 
@@ -38,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="take one whole <think> block at the start of a past answer for its reasoning",
     )
+    model.add_argument(
+        "--trust-remote-code", action="store_true", help="run Python code that comes with the model"
+    )
     key = argparse.ArgumentParser(add_help=False)
     key.add_argument(
         "--api-key",
@@ -61,6 +65,21 @@ def _parser() -> argparse.ArgumentParser:
     serve("--max-model-len", type=int, metavar="N", help="the most tokens in a prompt and its reply")
     serve("--max-running", type=int, metavar="N", help="the most requests in a batch; others wait")
     serve("--kv-cache-size", type=_byte_count, metavar="BYTES", help="such as 2GiB")
+    serve("--upstream", metavar="URL", help="a vLLM, SGLang or llama.cpp server to use as the engine")
+    serve("--upstream-kind", choices=get_args(UpstreamKind), default="auto")
+    serve(
+        "--upstream-api-key",
+        metavar="KEY",
+        default=os.environ.get("STREAMSVC_UPSTREAM_API_KEY"),
+        help="default: $STREAMSVC_UPSTREAM_API_KEY",
+    )
+    serve(
+        "--upstream-timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="the longest that it may be silent (default: %(default)g)",
+    )
     serve("--served-model-name", metavar="NAME", help="default: MODEL")
     serve(
         "--allow-origin",

@@ -13,8 +13,8 @@ from streamsvc.protocol.text import decode_json
 def run(args: Namespace) -> None:
     body = sys.stdin.buffer.read() if args.request == "-" else Path(args.request).read_bytes()
     request = parse_request(decode_json(body))
-    codec = Model.find(args.model).load_codec(
-        CodecOptions(args.format, args.chat_template, args.reasoning_in_content)
+    codec = Model.find(args.model, with_code=args.trust_remote_code).load_codec(
+        CodecOptions(args.format, args.chat_template, args.reasoning_in_content, args.trust_remote_code)
     )
     ids, vocabulary = codec.encode(request).ids, codec.vocabulary
     for id in ids:

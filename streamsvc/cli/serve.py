@@ -10,8 +10,8 @@ from pathlib import Path
 import uvloop
 
 from streamsvc.engine.messages import EngineOptions
+from streamsvc.engine.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions
-from streamsvc.protocol.errors import LoadError
 from streamsvc.server.access import Access
 from streamsvc.server.port import listen
 from streamsvc.server.routes import STREAM, App
@@ -20,9 +20,12 @@ from streamsvc.service import ServiceOptions, open_pipeline
 
 def run(args: Namespace) -> None:
     engine = EngineOptions.checked(**{name: getattr(args, name) for name in EngineOptions.__struct_fields__})
-    codec = CodecOptions(args.format, args.chat_template, args.reasoning_in_content)
+    codec = CodecOptions(args.format, args.chat_template, args.reasoning_in_content, args.trust_remote_code)
+    upstream = UpstreamOptions.given(
+        args.upstream, args.upstream_kind, args.upstream_api_key, args.upstream_timeout
+    )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading, don't wait for a download's thread
-    uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine)))
+    uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine, upstream)))
 
 
 async def _serve(args: Namespace, options: ServiceOptions) -> None:
@@ -30,7 +33,7 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
     # The port comes first: a busy one is reported at once, and /health answers while the model loads.
     async with (
         listen(app, args.host, args.port) as port,
-        open_pipeline(options) as (pipeline, engine_stopped),
+        open_pipeline(options) as pipeline,
     ):
         asked_to_stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -44,12 +47,8 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
         print(f"The playground is at http://{address}/ and OpenAI's API at http://{address}/v1")
         print(f"Talk to it with: {_command()} chat --url ws://{address}", flush=True)
 
-        await asyncio.wait(
-            [asyncio.create_task(asked_to_stop.wait()), engine_stopped], return_when="FIRST_COMPLETED"
-        )
+        await asked_to_stop.wait()
         app.pipeline = None
-        if not asked_to_stop.is_set():
-            raise LoadError(engine_stopped.result())
 
 
 def _command() -> str:

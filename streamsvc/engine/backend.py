@@ -22,6 +22,7 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     seed: int = 0  # fits an int64
+    seeded: bool = False  # the request chose the seed
 
 
 class Job(Struct, frozen=True):
@@ -40,6 +41,7 @@ class Output(Struct, array_like=True):
     finish: Finish | None = None
     cached_tokens: int = 0
     logprobs: list[Scored] = []  # one for each token, if the job asked
+    generated: int | None = None  # the true count so far, once ids were lost and others spell their text
 
 
 Receiver = Callable[[Output | RequestError], None]
@@ -51,6 +53,13 @@ class Backend(Protocol):
 
     @property
     def vocab_size(self) -> int: ...
+
+    @property
+    def fault(self) -> RequestError | None:
+        """Why no job can run at present."""
+
+    def check(self, job: Job) -> None:
+        """Raises `RequestError` for a job that this engine can't run as it is asked to."""
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
         """Start a job, and return a function that aborts it (at any time, any number of times).

@@ -43,6 +43,7 @@ _ENVIRONMENT = {
 class EngineProcess:
     max_model_len: int
     vocab_size: int
+    fault: RequestError | None = None
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
@@ -57,6 +58,9 @@ class EngineProcess:
         await self._ready.wait()
         if self.stopped.done():
             raise LoadError(self.stopped.result())
+
+    def check(self, job: Job) -> None:
+        """It runs any."""
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
         if self.stopped.done():

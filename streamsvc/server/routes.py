@@ -67,7 +67,8 @@ class App:
         return static_file(_tail(head) or "index.html")
 
     async def _health(self, head: Head, body: bytes) -> Response:
-        return json_response({"status": "ok", "model": self.ready_pipeline().name})
+        (pipeline := self.ready_pipeline()).check_health()
+        return json_response({"status": "ok", "model": pipeline.name})
 
     async def _tokenize(self, head: Head, body: bytes) -> Response:
         pipeline = self.ready_pipeline()
