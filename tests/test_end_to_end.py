@@ -1,5 +1,6 @@
 """The real command, engine process and socket, on a checkpoint that has learnt to think and call a tool."""
 
+import asyncio
 import json
 import os
 import re
@@ -15,9 +16,10 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from streamsvc import Client, RequestError, fold
-from tests import trained
+from tests import tiny, trained
 from tests.chat.outputs import summary
 from tests.engine.checkpoints import greedy
+from tests.engine.general_checkpoints import write_general
 from tests.server.serving import fetch
 
 COMMAND = [sys.executable, "-m", "streamsvc"]
@@ -142,3 +144,16 @@ async def test_smollm_through_the_socket_equals_transformers_and_forges_no_turn(
         ]["tokens"]
     assert [id for id in tokens if id in (1, 2)] == [id for id in prompt if id in (1, 2)]
     assert f"user\n{pasted}<|im_end|>" in tokenizer.decode(tokens)
+
+
+async def test_the_general_path_serves_several_requests_with_transformers_ids(tmp_path):
+    tokenizer = tiny.write_family(tmp_path, "qwen3-xml")
+    model = write_general(tmp_path, "qwen3_5_text", vocab_size=len(tokenizer))
+    chats = [[{"role": "user", "content": "Hello " * count}] for count in (1, 9, 4)]
+    with served(tmp_path) as server:
+        async with Client(server.url) as client:
+            asked = (client.chat(chat, max_tokens=8, ignore_eos=True, logprobs=True) for chat in chats)
+            replies = await asyncio.gather(*asked)
+    for chat, reply in zip(chats, replies, strict=True):
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        assert [token.id for token in reply.logprobs] == greedy(model, prompt, 8)

@@ -24,7 +24,7 @@ async def test_offline_websocket_and_folded_replies_are_equal(family, monkeypatc
 
     @asynccontextmanager
     async def scripted(options):
-        yield scripted_pipeline(marked, family.name, chunk=3), None
+        yield scripted_pipeline(marked, family.name, chunk=3)
 
     monkeypatch.setattr("streamsvc.offline.open_pipeline", scripted)
     with LLM(family.folder) as llm:  # inside a running event loop, as in a notebook
