@@ -12,10 +12,10 @@ from typing import Any, Self, TypeVar, overload
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from streamsvc.engine.messages import Device, DType, EngineOptions
+from streamsvc.engine.messages import ENGINE_TIMEOUT, Device, DType, EngineOptions
 from streamsvc.engine.upstream import DEFAULT_TIMEOUT, UpstreamKind, UpstreamOptions
+from streamsvc.generation import Generation
 from streamsvc.model import CodecOptions
-from streamsvc.pipeline import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import Frame
 from streamsvc.protocol.reply import Reply
@@ -41,6 +41,7 @@ class LLM:
         max_model_len: int | None = None,
         max_running: int | None = None,
         kv_cache_size: int | None = None,
+        engine_timeout: float = ENGINE_TIMEOUT,
         served_model_name: str | None = None,
         trust_remote_code: bool = False,
         upstream: str | None = None,
@@ -55,6 +56,7 @@ class LLM:
             max_running=max_running,
             kv_cache_size=kv_cache_size,
             trust_remote_code=trust_remote_code,
+            engine_timeout=engine_timeout,
         )
         codec = CodecOptions(format, chat_template, reasoning_in_content, trust_remote_code)
         remote = UpstreamOptions.given(upstream, upstream_kind, upstream_api_key, upstream_timeout)

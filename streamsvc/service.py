@@ -13,7 +13,7 @@ from streamsvc.chat.codec import Codec
 from streamsvc.engine.backend import Backend
 from streamsvc.engine.config import check_runnable
 from streamsvc.engine.messages import EngineOptions
-from streamsvc.engine.process import start_engine
+from streamsvc.engine.supervisor import supervise
 from streamsvc.engine.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions, Model
 from streamsvc.pipeline import Pipeline
@@ -21,7 +21,7 @@ from streamsvc.protocol.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_OUR_ENGINE_ONLY = ("device", "dtype", "max_running", "kv_cache_size")
+_OUR_ENGINE_ONLY = ("device", "dtype", "max_running", "kv_cache_size", "engine_timeout")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ async def _local(model: Model, options: ServiceOptions) -> AsyncIterator[tuple[C
     if not model.has_weights():
         codec = await asyncio.to_thread(model.load_codec, options.codec)
         await asyncio.to_thread(model.fetch_weights)
-    async with start_engine(model.folder, options.engine) as engine:
+    async with supervise(model.folder, options.engine) as engine:
         codec = codec or await asyncio.to_thread(model.load_codec, options.codec)
         await engine.ready(codec.token_table())
         yield codec, engine

@@ -75,6 +75,8 @@ class Call:
         self.write(self._last)
         if as_object("".join(self._arguments)) is not None:
             self._out.end_call()
+        else:
+            self._out.malformed_calls += 1
 
     def _send(self, name: str) -> None:
         self._prose.interrupt()

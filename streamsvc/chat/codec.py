@@ -53,8 +53,8 @@ class Codec:
         self._chat = Encoder(chat, probe(chat, with_tools=False), lexicon, **options)
         self._tool_use = Encoder(tool_use, repairs, lexicon, **options)
 
-    def encode(self, request: Request) -> Prompt:
-        return (self._tool_use if request.tools else self._chat).encode(request)
+    def encode(self, request: Request, most: int | None = None) -> Prompt:
+        return (self._tool_use if request.tools else self._chat).encode(request, most)
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
         return self._enforcer.constraint(prompt)

@@ -38,7 +38,8 @@ class Encoder:
             label = re.escape(lexicon.format.reasoning_label)
             self._reasoning_block = re.compile(rf"\s*{opener}(?:{label})?(.*?){closer}\n*", re.DOTALL)
 
-    def encode(self, request: Request) -> Prompt:
+    def encode(self, request: Request, most: int | None = None) -> Prompt:
+        """A prompt that is far over `most` tokens is refused. One that is a little over is returned."""
         if request.tools:
             self._check_tools_work()
         effort = request.reasoning_effort
@@ -54,6 +55,9 @@ class Encoder:
             text = self._template.render(
                 self._repairs.to_messages(messages), tools, variables, open_turn=open_turn
             )
+        if most and (count := self._stand_ins.plainly_over(text, most)):
+            problem = f"the prompt has over {count} tokens, and at most {most} fit"
+            raise RequestError(problem, code="context_length_exceeded", param="messages")
         ids = self._encode(text)
 
         if not ids:

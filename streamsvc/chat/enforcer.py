@@ -5,6 +5,8 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+import msgspec
+
 from streamsvc.chat.demands import ANY_OBJECT, Demands, demands_of, free
 from streamsvc.chat.format import Phrase
 from streamsvc.chat.lexicon import Lexicon
@@ -62,8 +64,9 @@ class Enforcer:
         except Unenforceable as error:
             raise _refusal("the request's schemas", error, "tools") from None
         cutoff = _cutoff(block, budget, thinking) if block and budget is not None else None
-        bare = demands and not (block or demands.tools or self._phrasing.messages)
-        return Constraint(grammar, cutoff, demands.answer if demands and bare else None)
+        if demands is None or demands.answer is None or block or demands.tools or self._phrasing.messages:
+            return Constraint(grammar, cutoff)
+        return Constraint(grammar, cutoff, msgspec.json.encode(demands.answer))
 
     def _may_think(self, prompt: Prompt) -> bool:
         opening = self._lexicon.opening(prompt.ids)

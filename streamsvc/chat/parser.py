@@ -59,6 +59,11 @@ class Parser:
         """The next text would be reasoning."""
         return self._turn.prose is self._turn.reasoning
 
+    @property
+    def malformed_calls(self) -> int:
+        """Those that the model ended, and whose arguments don't parse."""
+        return self._out.malformed_calls
+
     def feed(self, ids: Iterable[int]) -> list[Frame]:
         """The frames that these ids give, after any not yet returned. The first of all is `Start`."""
         self.read(map(operator.index, ids))  # an element of a tensor would not hash as its value
@@ -113,10 +118,12 @@ class Parser:
         self._ending = "closed"
         if result == "stop" and self._out.whole_calls:
             result = "tool_calls"
-        count = completion_tokens or len(self._token_ids)  # they differ if an engine lost ids
-        usage = Usage(len(self._prompt.ids), count, min(self._reasoning_tokens, count), cached_tokens)
-        self._out.add(Done, result, usage)
+        self._out.add(Done, result, self.usage(cached_tokens, completion_tokens))
         return self._out.take()
+
+    def usage(self, cached_tokens: int, completion_tokens: int | None) -> Usage:
+        count = completion_tokens or len(self._token_ids)  # they differ if an engine lost ids
+        return Usage(len(self._prompt.ids), count, min(self._reasoning_tokens, count), cached_tokens)
 
     def reply(self, frames: Iterable[Frame]) -> Reply:
         """All of this parser's frames, folded, with the ids that they came from."""

@@ -17,6 +17,8 @@ from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
 _ID_DIGITS = 7
+_SLICE = 2**15  # characters
+_SEAM = 64  # more tokens than a cut can add, even through a stand-in
 
 
 def _secret() -> str:
@@ -47,14 +49,26 @@ class StandIns:
         text = text.replace(self.tag, "").replace(self.end, "")
         return self._stand_in.sub(lambda match: self._tokens.get(int(match[1]), ""), text)
 
+    def plainly_over(self, marked: str, most: int) -> int | None:
+        """A number of tokens above `most` that a long text has at least, found without encoding it all."""
+        count = 0
+        for start in range(0, len(marked) if len(marked) > max(8 * most, 4 * _SLICE) else 0, _SLICE):
+            count += len(self._ids(marked[start : start + _SLICE])) - _SEAM
+            if count > most:
+                return count
+        return None
+
     def encode(self, marked: str) -> list[int]:
-        # One call, so merges and stripped spaces are the reference's. This form releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([marked], add_special_tokens=False)
-        ids: list[int] = encoding.ids
+        ids = self._ids(marked)  # in one call, so merges and stripped spaces are the reference's
         guarded = self._guarded.__contains__
         if list(filter(guarded, ids)) != list(filter(guarded, map(int, self._stand_in.findall(marked)))):
             problem = "the tokenizer did not encode exactly the control tokens that the template wrote"
             raise RequestError(problem, code="template_error")
+        return ids
+
+    def _ids(self, marked: str) -> list[int]:
+        (encoding,) = self._tokenizer.encode_batch_fast([marked], add_special_tokens=False)  # frees the GIL
+        ids: list[int] = encoding.ids
         return ids
 
 

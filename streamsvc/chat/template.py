@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from streamsvc.chat.marking import mark_template
+from streamsvc.chat.scans import end_scans_early
 from streamsvc.chat.standins import StandIns
 from streamsvc.protocol.errors import LoadError, RequestError
 from streamsvc.protocol.request import Json
@@ -81,7 +82,8 @@ class Template:
     def __init__(self, source: str, stand_ins: StandIns, special_tokens: Json) -> None:
         sandbox = _Sandbox()
         try:
-            tree = mark_template(sandbox.parse(source), stand_ins)
+            end_scans_early(tree := sandbox.parse(source))
+            tree = mark_template(tree, stand_ins)
             self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
             problem = stand_ins.unmark(str(error.message))

@@ -16,7 +16,7 @@ class Writer:
 
     def __init__(self, id: str) -> None:
         self.id, self.seq = id, 0
-        self.calls = self.whole_calls = 0
+        self.calls = self.whole_calls = self.malformed_calls = 0
         self.tokens: list[Token] = []  # for the next `Logprobs`
         self._frames: list[Frame] = []
         self._kind: type[Reasoning | Content | ToolArgs] = Content

@@ -2,10 +2,16 @@
 
 import asyncio
 import gc
+import logging
+import resource
 import signal
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
+from queue import SimpleQueue
 
 import uvloop
 
@@ -13,9 +19,15 @@ from streamsvc.engine.messages import EngineOptions
 from streamsvc.engine.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions
 from streamsvc.server.access import Access
-from streamsvc.server.port import listen
-from streamsvc.server.routes import STREAM, App
+from streamsvc.server.app import App
+from streamsvc.server.monitor import request_log
+from streamsvc.server.port import listen, tls_context
+from streamsvc.server.routes import STREAM
 from streamsvc.service import ServiceOptions, open_pipeline
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def run(args: Namespace) -> None:
@@ -25,30 +37,57 @@ def run(args: Namespace) -> None:
         args.upstream, args.upstream_kind, args.upstream_api_key, args.upstream_timeout
     )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading, don't wait for a download's thread
-    uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine, upstream)))
+    _open_more_files(args.max_connections)
+    with _request_log():
+        uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine, upstream)))
 
 
 async def _serve(args: Namespace, options: ServiceOptions) -> None:
-    app = App(Access(args.api_key, args.allow_origin), args.reasoning_field)
+    access = Access(args.api_key, args.allow_origin, [*args.allow_host, args.host])
+    app = App(access, args.reasoning_field, max_connections=args.max_connections)
+    tls = tls_context(args.tls_cert, args.tls_key)
     # The port comes first: a busy one is reported at once, and /health answers while the model loads.
-    async with (
-        listen(app, args.host, args.port) as port,
-        open_pipeline(options) as pipeline,
-    ):
+    async with listen(app, args.host, args.port, tls) as port, open_pipeline(options) as pipeline:
         asked_to_stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
         gc.freeze()  # or a full collection walks all of transformers between two tokens
-        app.pipeline = pipeline
+        pipeline.max_queue, app.pipeline = args.max_queue, pipeline
 
         address = f"[{args.host}]:{port}" if ":" in args.host else f"{args.host}:{port}"
+        ws, http = (f"{scheme}{'s' * bool(tls)}://{address}" for scheme in ("ws", "http"))
         facts = f"format {pipeline.codec.format.name}, window {pipeline.backend.max_model_len}"
-        print(f"Serving {pipeline.name} ({facts}) at ws://{address}{STREAM}")
-        print(f"The playground is at http://{address}/ and OpenAI's API at http://{address}/v1")
-        print(f"Talk to it with: {_command()} chat --url ws://{address}", flush=True)
+        print(f"Serving {pipeline.name} ({facts}) at {ws}{STREAM}")
+        print(f"The playground is at {http}/ and OpenAI's API at {http}/v1")
+        print(f"Talk to it with: {_command()} chat --url {ws}", flush=True)
 
         await asked_to_stop.wait()
-        app.pipeline = None
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)  # a second one ends this process, and with it the engine
+        if count := len(pipeline.traffic.open):
+            log.info("Waiting up to %g s for %d requests; Ctrl-C stops at once", args.drain_timeout, count)
+        await pipeline.drain(args.drain_timeout)
+
+
+def _open_more_files(connections: int) -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if most < connections:
+        log.warning("Warning: the system allows %d open files, which is less than --max-connections", most)
+
+
+@contextmanager
+def _request_log() -> Iterator[None]:
+    """A thread writes it, so that a paused terminal or a full pipe doesn't stall every stream."""
+    lines: SimpleQueue[logging.LogRecord] = SimpleQueue()
+    request_log.addHandler(QueueHandler(lines))
+    request_log.propagate = False
+    writer = QueueListener(lines, logging.StreamHandler())
+    writer.start()
+    try:
+        yield
+    finally:
+        writer.stop()
 
 
 def _command() -> str:

@@ -34,6 +34,7 @@ class Job(Struct, frozen=True):
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
+    cache_salt: str | None = None  # only jobs with the same one share a cached prefix
 
 
 class Output(Struct, array_like=True):
@@ -42,6 +43,12 @@ class Output(Struct, array_like=True):
     cached_tokens: int = 0
     logprobs: list[Scored] = []  # one for each token, if the job asked
     generated: int | None = None  # the true count so far, once ids were lost and others spell their text
+
+
+class Stats(Struct, frozen=True, array_like=True):
+    cache_use: float = 0.0  # the share of pages that jobs hold
+    preemptions: int = 0
+    restarts: int = 0
 
 
 Receiver = Callable[[Output | RequestError], None]
@@ -57,6 +64,9 @@ class Backend(Protocol):
     @property
     def fault(self) -> RequestError | None:
         """Why no job can run at present."""
+
+    @property
+    def stats(self) -> Stats | None: ...
 
     def check(self, job: Job) -> None:
         """Raises `RequestError` for a job that this engine can't run as it is asked to."""

@@ -1,10 +1,10 @@
 """What both paths choose for the machine at hand: the device, the type, and the size of the cache."""
 
-import os
 from collections.abc import Callable
 
 import torch
 
+from streamsvc.engine.memory import free_bytes
 from streamsvc.engine.messages import EngineOptions, Progress
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels.ops import PAGE_SIZE
@@ -54,17 +54,16 @@ def cache_bytes(
 ) -> int:
     """The memory for caches, once the weights are loaded. A request takes `seat_bytes` beside its tokens'."""
     window_bytes = -(-window // PAGE_SIZE) * PAGE_SIZE * token_bytes
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free, total = torch.cuda.mem_get_info() if device.type == "cuda" else (free_bytes(), 0)
     if size := options.kv_cache_size:
-        if size > (memory := torch.cuda.mem_get_info()[0] if device.type == "cuda" else memory):
-            raise LoadError(f"--kv-cache-size is {size:,} bytes, but the device has {memory:,}")
+        if size > free:
+            raise LoadError(f"--kv-cache-size is {size:,} bytes, but the device has {free:,} free")
         return size
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info()
         sampling_tables = 26 * seats * vocab_size  # two runners' tables during the self-check, and logits
         room = max(free - max(total // 10, 2**30) - sampling_tables, 0)
         return min(room, seats * (window_bytes + seat_bytes))
-    return min(max(window_bytes, _CPU_CACHE_TOKENS * token_bytes) + seats * seat_bytes, memory // 4)
+    return min(max(window_bytes, _CPU_CACHE_TOKENS * token_bytes) + seats * seat_bytes, free // 2)
 
 
 def fit_pages(

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from streamsvc.engine.backend import Job, Output
+from streamsvc.engine.backend import Job, Output, Stats
 from streamsvc.protocol.constraint import TokenTable
 from streamsvc.protocol.errors import LoadError
 
@@ -14,6 +14,8 @@ Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 
 HEADER = struct.Struct("<I")
+HEARTBEAT_SECONDS = 0.5  # an idle engine sends an empty step this often
+ENGINE_TIMEOUT = 120.0
 
 
 class EngineOptions(Struct, frozen=True):
@@ -23,6 +25,7 @@ class EngineOptions(Struct, frozen=True):
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
     kv_cache_size: Annotated[int, Meta(ge=1)] | None = None
     trust_remote_code: bool = False
+    engine_timeout: Annotated[float, Meta(ge=1, le=10**6)] = ENGINE_TIMEOUT  # a longer silence is a hang
 
     @classmethod
     def checked(cls, **given: object) -> "EngineOptions":
@@ -63,6 +66,7 @@ class Failed(Struct, tag=True):
 
 class Step(Struct, tag=True):
     outputs: dict[int, Output | str]  # text says why a job's grammar failed
+    stats: Stats = Stats()
 
 
 Command = Learn | Submit | Abort
@@ -89,6 +93,7 @@ def unpack_events(received: bytearray) -> list[Event]:
                 if isinstance(output, Output) and isinstance(before := earlier.outputs.get(id), Output):
                     output.token_ids[:0], output.logprobs[:0] = before.token_ids, before.logprobs
                 earlier.outputs[id] = output
+            earlier.stats = event.stats
         else:
             events.append(event)
     return events

@@ -16,6 +16,11 @@ def digest(previous: bytes, tokens: list[int]) -> bytes:
     return blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
+def root_digest(salt: str | None) -> bytes:
+    """Stands before a first page. It is hashed apart from pages, so that no salt can spell a prefix."""
+    return blake2b((salt or "").encode(), digest_size=16, person=b"salt").digest()
+
+
 class Pages:
     def __init__(self, count: int) -> None:
         self._free = list(range(count - 1, SPARE_PAGE, -1))
@@ -27,6 +32,11 @@ class Pages:
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
+
+    @property
+    def use(self) -> float:
+        """The share of pages that are held."""
+        return 1 - self.available / (len(self._holders) - 1)
 
     def find(self, digests: list[bytes]) -> list[int]:
         """The pages of the longest prefix that is cached."""

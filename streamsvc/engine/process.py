@@ -1,4 +1,4 @@
-"""The `Backend` whose engine runs in a process of its own, so the event loop never waits for a step."""
+"""One process of our engine. It is apart from the front end, so the event loop never waits for a step."""
 
 import asyncio
 import logging
@@ -13,8 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from streamsvc.engine.backend import Job, Output, Receiver
+from streamsvc.engine.backend import Job, Output, Receiver, Stats
 from streamsvc.engine.messages import (
+    HEARTBEAT_SECONDS,
     Abort,
     Command,
     EngineOptions,
@@ -28,7 +29,7 @@ from streamsvc.engine.messages import (
     unpack_events,
 )
 from streamsvc.protocol.constraint import TokenTable
-from streamsvc.protocol.errors import LoadError, RequestError
+from streamsvc.protocol.errors import LoadError, RequestError, shutting_down
 
 log = logging.getLogger(__name__)
 
@@ -43,28 +44,33 @@ _ENVIRONMENT = {
 class EngineProcess:
     max_model_len: int
     vocab_size: int
-    fault: RequestError | None = None
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
         self._ids = count()
         self._receivers: dict[int, Receiver] = {}
         self._ready = asyncio.Event()
-        self._reason = "the engine process has stopped"
-        self.stopped = asyncio.create_task(self._listen(reader))  # its result says why
+        self._ending = _failure("the engine process has stopped")
+        self._silence = 0.0
+        self.stats, self.has_finished_a_job = Stats(), False
+        self.stopped = asyncio.create_task(self._listen(reader))
 
     async def ready(self, table: TokenTable) -> None:
         self._send(Learn(table))
         await self._ready.wait()
         if self.stopped.done():
-            raise LoadError(self.stopped.result())
+            raise LoadError(self._ending.message)
 
-    def check(self, job: Job) -> None:
-        """It runs any."""
+    async def watch(self, patience: float) -> str:
+        """Wait until the process stops or hangs, and say which."""
+        self._silence = 0.0
+        while not (await asyncio.wait([self.stopped], timeout=HEARTBEAT_SECONDS))[0]:
+            self._silence += HEARTBEAT_SECONDS  # not by the clock, which runs on while we are suspended
+            if self._silence > patience:
+                await self.close(_failure(f"the engine hung for {patience:g} s; see --engine-timeout"))
+        return self._ending.message
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
-        if self.stopped.done():
-            raise _failure(self.stopped.result())
         id = next(self._ids)
         self._receivers[id] = receive
         self._send(Submit(id, job))
@@ -75,8 +81,8 @@ class EngineProcess:
 
         return abort
 
-    async def close(self) -> None:
-        self._reason = "the service is shutting down"
+    async def close(self, ending: RequestError) -> None:
+        self._ending = ending
         self._writer.transport.abort()
         await self.stopped
 
@@ -85,18 +91,21 @@ class EngineProcess:
             self._writer.write(pack(command))
 
     def _deliver(self, id: int, output: Output | str) -> None:
-        find = self._receivers.pop if isinstance(output, str) or output.finish else self._receivers.get
-        if receive := find(id, None):
+        last = isinstance(output, str) or output.finish is not None
+        self.has_finished_a_job |= last
+        if receive := (self._receivers.pop if last else self._receivers.get)(id, None):
             receive(_grammar_failure(output) if isinstance(output, str) else output)
 
-    async def _listen(self, reader: asyncio.StreamReader) -> str:
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
         received = bytearray()
         with suppress(ConnectionError):
             while data := await reader.read(2**24):
                 received += data
+                self._silence = 0.0
                 for event in unpack_events(received):
                     match event:
-                        case Step(outputs):
+                        case Step(outputs, stats):
+                            self.stats = stats
                             for id, output in outputs.items():
                                 self._deliver(id, output)
                         case Progress(text, warning):
@@ -105,11 +114,10 @@ class EngineProcess:
                             self.max_model_len, self.vocab_size = max_model_len, vocab_size
                             self._ready.set()
                         case Failed(message):
-                            self._reason = message
+                            self._ending = _failure(message)
         self._ready.set()
         while self._receivers:
-            self._receivers.popitem()[1](_failure(self._reason))
-        return self._reason
+            self._receivers.popitem()[1](self._ending)
 
 
 def _failure(reason: str) -> RequestError:
@@ -141,7 +149,7 @@ async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[En
         try:
             yield engine
         finally:
-            await engine.close()
+            await engine.close(shutting_down())
     finally:
         process.kill()  # it holds nothing that needs saving
-        process.wait()
+        await asyncio.to_thread(process.wait)  # a hung driver can put that off

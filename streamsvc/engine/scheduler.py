@@ -12,9 +12,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from streamsvc.engine.backend import Finish, Job, Output
+from streamsvc.engine.backend import Finish, Job, Output, Stats
 from streamsvc.engine.pacing import FEWEST_TOKENS
-from streamsvc.engine.pages import Pages, digest
+from streamsvc.engine.pages import Pages, digest, root_digest
 from streamsvc_kernels.ops import PAGE_SIZE
 
 
@@ -39,9 +39,8 @@ class Sequence:
 
     def digest_pages(self, count: int) -> list[bytes]:
         for start in range(len(self.digests) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
-            self.digests.append(
-                digest(self.digests[-1] if start else b"", self.tokens[start : start + PAGE_SIZE])
-            )
+            previous = self.digests[-1] if start else root_digest(self.job.cache_salt)
+            self.digests.append(digest(previous, self.tokens[start : start + PAGE_SIZE]))
         return self.digests
 
 
@@ -77,6 +76,9 @@ class Scheduler:
         self._free_seats = list(reversed(range(seats)))
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
+
+    def stats(self) -> Stats:
+        return Stats(self.pages.use, self.preemptions)
 
     def add(self, id: int, job: Job) -> None:
         self.sequences[id] = sequence = Sequence(id, job, list(job.prompt))

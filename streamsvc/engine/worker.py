@@ -20,6 +20,7 @@ from streamsvc.engine.core import Engine, Launcher
 from streamsvc.engine.guide import grammar_tokenizer
 from streamsvc.engine.messages import (
     HEADER,
+    HEARTBEAT_SECONDS,
     Abort,
     Command,
     EngineOptions,
@@ -45,8 +46,8 @@ class _Link:
     def send(self, event: Event) -> None:
         self._socket.sendall(pack(event))
 
-    def has_command(self) -> bool:
-        return bool(self._poll.poll(0))
+    def has_command(self, within: float) -> bool:
+        return bool(self._poll.poll(within * 1000))
 
     def receive(self) -> Command:
         command: Command = self._decode(self._read(*HEADER.unpack(self._read(HEADER.size))))
@@ -64,7 +65,9 @@ class _Link:
 def _serve(engine: Engine[Any], link: _Link) -> None:
     runner: Launcher = engine.runner
     while True:
-        while not engine.busy or link.has_command():
+        patience = 0 if engine.busy else HEARTBEAT_SECONDS
+        while link.has_command(patience):
+            patience = 0
             match link.receive():
                 case Submit(id, job):
                     engine.add(id, job)
@@ -75,8 +78,7 @@ def _serve(engine: Engine[Any], link: _Link) -> None:
                     gc.collect()
                     gc.freeze()  # or a full collection walks all of torch between two tokens
                     link.send(Ready(runner.max_len, runner.vocab_size))
-        if outputs := engine.step():
-            link.send(Step(outputs))
+        link.send(Step(engine.step() if engine.busy else {}, engine.scheduler.stats()))
 
 
 def _exit_on_hang_up(descriptor: int) -> None:

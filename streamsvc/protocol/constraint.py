@@ -1,7 +1,5 @@
 """Limits on what an engine may generate, in terms of ids alone."""
 
-from typing import Any
-
 from msgspec import Struct
 
 
@@ -19,7 +17,7 @@ class Constraint(Struct, frozen=True):
 
     grammar: str
     cutoff: Cutoff | None = None  # the grammar must allow what it forces
-    schema: dict[str, Any] | None = None  # if the whole output is one JSON value, for engines without Lark
+    schema: bytes | None = None  # in JSON, if the whole output is one value: for engines without Lark
 
 
 class TokenTable(Struct, frozen=True):

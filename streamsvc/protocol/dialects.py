@@ -30,7 +30,7 @@ _LACKING: dict[str, Any] = {
     **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors", "use_beam_search", "lora_path")),
     **dict.fromkeys(("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
-    **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structural_tag", "cache_salt")),
+    **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structural_tag")),
 }
 
 

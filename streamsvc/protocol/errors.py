@@ -16,3 +16,12 @@ class RequestError(Exception):
         self.code = code
         self.param = param
         self.status = status
+
+
+def shutting_down() -> RequestError:
+    return RequestError("the service is shutting down", code="not_ready", status=503)
+
+
+def internal_error() -> RequestError:
+    """For a bug, whose traceback goes to the log alone."""
+    return RequestError("internal error", code="internal_error", status=500)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from streamsvc.protocol import limits
 from streamsvc.protocol.dialects import refuse_what_would_matter, with_one_thinking_setting
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.text import well_formed
@@ -16,7 +17,7 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Positive = Annotated[int, Meta(ge=1)]
 _Name = Annotated[str, Meta(min_length=1)]
-_Stop = Annotated[str, Meta(max_length=1000)]
+_Stop = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
 
 
 class _Named(Struct, frozen=True):
@@ -56,6 +57,7 @@ class Request(Struct, frozen=True):
     messages: Annotated[list[Json], Meta(min_length=1)]
     tools: list[Json] = []
     model: str | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
     chat_template_kwargs: Json = {}
     enable_thinking: bool | None = None
@@ -70,7 +72,7 @@ class Request(Struct, frozen=True):
 
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = []
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.STOP_STRINGS)] = []
     ignore_eos: bool = False
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -150,6 +152,9 @@ class _Conversation(Struct):
 def parse_request(body: Any) -> Request:
     if not isinstance(body, dict):
         raise RequestError("a request must be a JSON object")
+    for name, most in (("messages", limits.MESSAGES), ("tools", limits.TOOLS)):
+        if isinstance(given := body.get(name), list | tuple) and len(given) > most:
+            raise RequestError(f"there are {len(given):,} `{name}`, and the limit is {most:,}", param=name)
     fields = with_one_thinking_setting({k: v for k, v in well_formed(body).items() if v is not None})
     refuse_what_would_matter(fields, Request.__struct_fields__)
     try:
@@ -160,6 +165,13 @@ def parse_request(body: Any) -> Request:
         raise RequestError(_shorten(str(error)), param=field[1] if field else None) from None
     for index, message in enumerate(conversation.messages):
         _check_message(message, f"messages[{index}]")
+    for param, schema in (
+        ("response_format", request.response_format),
+        *(("tools", t) for t in request.tools),
+    ):
+        if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
+            problem = f"a schema in `{param}` has {size:,} bytes, and the limit is {limits.SCHEMA_BYTES:,}"
+            raise RequestError(problem, param=param)
     if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
         raise RequestError("`max_tokens` and `max_completion_tokens` disagree", param="max_tokens")
     if request.top_logprobs and not request.logprobs:

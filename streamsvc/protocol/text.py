@@ -1,12 +1,12 @@
 """JSON as clients really send it, made safe to tokenize and to send back."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
-
-MAX_DEPTH = 100  # far beyond real schemas, and well within what a recursive template can take
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -36,10 +36,12 @@ def well_formed(value: Any, depth: int = 0) -> Any:
         return (
             value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         )
+    if isinstance(value, float) and not math.isfinite(value):  # from MessagePack, or as 1e999
+        raise RequestError(f"the request holds the number {value}, which JSON doesn't have")
     if value is None or isinstance(value, int | float):
         return value
-    if depth > MAX_DEPTH:
-        raise RequestError(f"the request is nested more than {MAX_DEPTH} levels deep")
+    if depth > limits.DEPTH:
+        raise RequestError(f"the request is nested more than {limits.DEPTH} levels deep")
     if isinstance(value, Mapping):
         return {well_formed(str(key)): well_formed(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,19 +1,51 @@
-"""Who may use the server: its API key, and the origins whose pages may reach it."""
+"""Who may use the server: its API key, and the origins and host names by which pages may reach it."""
 
+import logging
+import re
 import secrets
 from base64 import urlsafe_b64encode
 from collections.abc import Collection
+from ipaddress import ip_address
 
 from streamsvc.protocol.errors import RequestError
 from streamsvc.server.http import Head
 
+log = logging.getLogger(__name__)
+
 _KEY_SUBPROTOCOL = b"streamsvc.key."  # browsers can set no other header on a WebSocket
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return f".{host.rstrip('.')}".endswith(".localhost")
+
+
+def _name(host: str) -> str:
+    return re.sub(r":\d*$", "", host.lower())
+
+
 class Access:
-    def __init__(self, api_key: str | None = None, origins: Collection[str] = ()) -> None:
+    def __init__(
+        self, api_key: str | None = None, origins: Collection[str] = (), hosts: Collection[str] = ()
+    ) -> None:
         self._key = (api_key or "").encode()
         self._origins = {origin.rstrip("/").lower() for origin in origins}
+        self._hosts = set(map(_name, hosts))
+        self._local = True
+
+    def bound_to(self, addresses: Collection[str]) -> None:
+        self._local = all(map(is_loopback, addresses))
+        if not (self._local or self._key):
+            log.warning("Warning: anyone who can reach this port can use the model; see --api-key")
+
+    def check_host(self, head: Head) -> None:
+        """A page can point its own name at this machine, and is then of the same origin as the server."""
+        name = _name(head.headers.get("host", "localhost"))
+        if self._local and not (self._key or is_loopback(name)) and self._hosts.isdisjoint((name, "*")):
+            problem = "this `Host` is not allowed; see --allow-host"
+            raise RequestError(problem, code="host_not_allowed", status=403)
 
     def check_key(self, head: Head) -> None:
         if not self._key:
@@ -45,6 +77,7 @@ class Access:
         if not origin or not self._allows(origin.lower()):
             return {"vary": "origin"} if self._origins else {}
         headers = {"vary": "origin", "access-control-allow-origin": origin}
+        headers["access-control-expose-headers"] = "retry-after, x-request-id"
         if head.method == "OPTIONS":
             headers |= {
                 "access-control-allow-methods": "GET, POST, DELETE",

@@ -1,9 +1,9 @@
 """HTTP/1.1 over h11: whole requests in, whole or streamed responses out, one at a time on a connection."""
 
 import asyncio
-import logging
+import secrets
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol, cast
@@ -12,14 +12,12 @@ from urllib.parse import unquote
 import h11
 import msgspec
 
+from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.openai import error_body
 
-log = logging.getLogger(__name__)
-
-MAX_REQUEST_BYTES = 16 * 2**20
 KEEP_ALIVE_SECONDS = 10.0  # well under the idle limits of proxies and clients
-_IDLE_SECONDS = 120
+_CROWDED_SECONDS = 2.0  # for a connection over the limit to ask, and be told so
 
 
 Write = Callable[[bytes], bool]  # says whether there is room for more
@@ -30,6 +28,8 @@ class Head(NamedTuple):
     method: str
     path: str
     headers: dict[str, str]  # by lower-case name
+    id: str  # ours, for the log
+    crowded: bool  # its connection is over the limit
 
 
 class Response(NamedTuple):
@@ -51,6 +51,9 @@ class Routes(Protocol):
 
     async def respond(self, head: Head, body: bytes) -> Response: ...
 
+    def turned_away(self, head: Head, error: RequestError) -> None:
+        """A request did not get as far as `respond`."""
+
     def common_headers(self, head: Head) -> dict[str, str]:
         """For any response to this request, an error too."""
 
@@ -59,17 +62,25 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(status, msgspec.json.encode(value), {"content-type": "application/json"})
 
 
-def _error_response(error: RequestError) -> Response:
-    return json_response(error_body(error), error.status)
+def error_response(error: RequestError) -> Response:
+    response = json_response(error_body(error), error.status)
+    later = {"retry-after": "1"} if error.status in (429, 503) else {}
+    return response._replace(headers={**response.headers, **later})
 
 
 class HttpConnection(asyncio.Protocol):
     """`upgrade` takes over the transport, and is handed the bytes from the upgrade request on."""
 
     def __init__(
-        self, routes: Routes, upgrade: Callable[[bytes], None], serving: set["asyncio.Task[None]"]
+        self,
+        routes: Routes,
+        upgrade: Callable[[Head, bytes], None],
+        lost: Callable[[], None],
+        *,
+        crowded: bool,
     ) -> None:
-        self._routes, self._upgrade, self._serving = routes, upgrade, serving
+        self._routes, self._upgrade, self._lost, self._crowded = routes, upgrade, lost, crowded
+        self._sent_by = 0.0  # the deadline of the request that is being read
         self._http = h11.Connection(h11.SERVER)
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._writable.set()
@@ -78,8 +89,6 @@ class HttpConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._task = asyncio.create_task(self._serve())
-        self._serving.add(self._task)
-        self._task.add_done_callback(self._serving.discard)
 
     def data_received(self, data: bytes) -> None:
         self._http.receive_data(data)
@@ -88,10 +97,11 @@ class HttpConnection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         self.data_received(b"")
-        return not self._drop_at_eof
+        return not (self._drop_at_eof or self._transport.get_extra_info("sslcontext"))  # TLS has no halves
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._task.cancel()
+        self._lost()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -102,47 +112,38 @@ class HttpConnection(asyncio.Protocol):
     async def _serve(self) -> None:
         upgraded = False
         try:
-            while isinstance(request := await self._next_event(), h11.Request):
+            while isinstance(request := await self._next_request(), h11.Request):
                 if upgraded := await self._exchange(request):
                     return
                 if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     return
                 self._http.start_next_cycle()
                 await self._writable.wait()
-        except h11.RemoteProtocolError as error:
-            if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-                problem = RequestError(f"malformed HTTP: {str(error)[:200]}", status=error.error_status_hint)
-                await self._send(_error_response(problem), {"connection": "close"})
-        except TimeoutError:
-            pass
+        except RequestError as error:
+            if self._http.our_state is h11.IDLE:
+                await self._send(error_response(error), {"connection": "close"})
         finally:
             if not upgraded:
                 self._transport.close()
 
     async def _exchange(self, request: h11.Request) -> bool:
         """Answer one request, or hand the connection over and return True."""
-        headers: dict[str, str] = {}
-        for name, value in ((name.decode(), value.decode("latin-1")) for name, value in request.headers):
-            headers[name] = f"{headers[name]}, {value}" if name in headers else value
-        path = unquote(request.target.decode().partition("?")[0])
-        head = Head(request.method.decode(), path.rstrip("/") or "/", headers)
+        head, closing = self._head(request), self._crowded
         try:
             if (handling := self._routes.admit(head)) is Handling.WEBSOCKET:
-                self._hand_over(request)
+                self._hand_over(request, head)
                 return True
-            body = await self._body(MAX_REQUEST_BYTES)
+            body = await self._body(head)
+        except RequestError as error:
+            self._routes.turned_away(head, error)
+            response = error_response(error)
+            closing |= self._http.they_are_waiting_for_100_continue or error.status == 408
+        else:
             self._drop_at_eof = handling is Handling.LONG
             self._transport.resume_reading()  # to learn at once if the client goes
             response = await self._routes.respond(head, body)
-        except RequestError as error:
-            response = _error_response(error)
-        except (h11.RemoteProtocolError, TimeoutError):
-            raise
-        except Exception:
-            log.exception("%r failed", head.path)
-            response = _error_response(RequestError("internal error", code="internal_error", status=500))
         waiting = self._http.they_are_waiting_for_100_continue
-        headers = self._routes.common_headers(head) | ({"connection": "close"} if waiting else {})
+        headers = self._routes.common_headers(head) | ({"connection": "close"} if closing else {})
         await self._send(response, headers, head_only=head.method == "HEAD")
         self._drop_at_eof = False
         # Closing on an unread body would reset the connection, and the client might never see the error.
@@ -150,29 +151,59 @@ class HttpConnection(asyncio.Protocol):
             await self._next_event()
         return False
 
-    async def _body(self, limit: int) -> bytes:
+    def _head(self, request: h11.Request) -> Head:
+        headers: dict[str, str] = {}
+        for name, value in ((name.decode(), value.decode("latin-1")) for name, value in request.headers):
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        path = unquote(request.target.decode().partition("?")[0]).rstrip("/") or "/"
+        return Head(request.method.decode(), path, headers, secrets.token_hex(12), self._crowded)
+
+    async def _body(self, head: Head) -> bytes:
+        _check_size(int(head.headers.get("content-length", 0)))
         if self._http.they_are_waiting_for_100_continue:
             self._write(h11.InformationalResponse(status_code=100, headers=[]))
         body = bytearray()
         while isinstance(event := await self._next_event(), h11.Data):
             body += event.data
-            if len(body) > limit:
-                raise RequestError(
-                    f"the request is larger than {limit:,} bytes", code="request_too_large", status=413
-                )
+            _check_size(len(body))
         return bytes(body)
 
+    async def _next_request(self) -> object:
+        """None if the client sends nothing."""
+        idle, sending = (
+            (_CROWDED_SECONDS,) * 2 if self._crowded else (limits.IDLE_SECONDS, limits.SENDING_SECONDS)
+        )
+        now = asyncio.get_running_loop().time
+        if self._http.trailing_data == (b"", False) and not await self._more(now() + idle):
+            return None
+        self._sent_by = now() + sending
+        return await self._next_event()
+
     async def _next_event(self) -> object:
-        while (event := self._http.next_event()) is h11.NEED_DATA:
-            self._readable.clear()
-            self._transport.resume_reading()
-            await asyncio.wait_for(self._readable.wait(), _IDLE_SECONDS)
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                if not await self._more(self._sent_by):
+                    problem = f"the request was not sent within {limits.SENDING_SECONDS:g} s"
+                    raise RequestError(problem, code="request_timeout", status=408)
+        except h11.RemoteProtocolError as error:
+            raise RequestError(
+                f"malformed HTTP: {str(error)[:200]}", status=error.error_status_hint
+            ) from None
         return event
 
-    def _hand_over(self, request: h11.Request) -> None:
-        head = h11.Connection(h11.CLIENT).send(request)
+    async def _more(self, deadline: float) -> bool:
+        self._readable.clear()
         self._transport.resume_reading()
-        self._upgrade(head + self._http.trailing_data[0])
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                return await self._readable.wait()
+        return False
+
+    def _hand_over(self, request: h11.Request, head: Head) -> None:
+        fields = b"".join(b"%b: %b\r\n" % field for field in request.headers)
+        line = b"%b %b HTTP/%b\r\n" % (request.method, request.target, request.http_version)
+        self._transport.resume_reading()
+        self._upgrade(head, line + fields + b"\r\n" + self._http.trailing_data[0])
 
     async def _send(self, response: Response, extra: dict[str, str], *, head_only: bool = False) -> None:
         status, body, headers = response.status, response.body, {**response.headers, **extra}
@@ -221,3 +252,9 @@ class HttpConnection(asyncio.Protocol):
         data = b"".join(self._http.send(event) or b"" for event in events)
         if not self._transport.is_closing():
             self._transport.write(data)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.REQUEST_BYTES:
+        problem = f"the request is larger than {limits.REQUEST_BYTES:,} bytes"
+        raise RequestError(problem, code="request_too_large", status=413)

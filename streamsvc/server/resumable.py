@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from streamsvc.pipeline import Generation
+from streamsvc.generation import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.server import sse
 

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import msgspec
 
-from streamsvc.pipeline import Generation
+from streamsvc.generation import Generation
 from streamsvc.protocol.frames import Error, Frame
 from streamsvc.protocol.openai import Completion, error_body
 from streamsvc.server.http import Response, Streamed, Write

@@ -1,26 +1,24 @@
 """One WebSocket connection, and the requests that share it."""
 
 import asyncio
-import logging
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 
-from streamsvc.pipeline import Generation, Pipeline
+from streamsvc.generation import Generation
+from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import MSGPACK, Done, Error, Frame
 from streamsvc.protocol.text import decode_json, well_formed
+from streamsvc.server.http import Head
 
-log = logging.getLogger(__name__)
-
-MAX_REQUESTS = 1024  # at once, on one connection
-MAX_ID_LENGTH = 256
+if TYPE_CHECKING:
+    from streamsvc.server.app import App
 
 
 @dataclass
@@ -32,8 +30,8 @@ class _Open:
 
 
 class Session:
-    def __init__(self, socket: ServerConnection, pipeline: Callable[[], Pipeline]) -> None:
-        self._socket, self._pipeline = socket, pipeline
+    def __init__(self, app: "App", head: Head, socket: ServerConnection) -> None:
+        self._app, self._head, self._socket = app, head, socket
         self._binary = socket.subprotocol == MSGPACK
         self._encode = (msgspec.msgpack.Encoder() if self._binary else msgspec.json.Encoder()).encode
         self._open: dict[str, _Open] = {}
@@ -59,10 +57,13 @@ class Session:
                 case "cancel" if id is not None:
                     self._cancel(id)
                 case "generate" | "cancel":
-                    raise _bad_frame(f"the frame needs an `id`: a string of up to {MAX_ID_LENGTH} characters")
+                    raise _bad_frame(
+                        f"the frame needs an `id`: a string of up to {limits.ID_LENGTH} characters"
+                    )
                 case _:
                     raise _bad_frame('the frame\'s `type` must be "generate" or "cancel"')
         except RequestError as error:
+            self._app.trace(self._head, id or "").failed(error.code)
             # Under a running request's id, this would read as that request's end.
             await self._send(Error(None if id in self._open else id, 0, error.code, error.message))
 
@@ -82,10 +83,9 @@ class Session:
     def _generate(self, id: str, body: dict[str, Any]) -> None:
         if id in self._open:
             raise RequestError(f"a request with the id {id!r} is still running", code="duplicate_id")
-        if len(self._open) >= MAX_REQUESTS:
-            raise RequestError(
-                f"a connection takes {MAX_REQUESTS} requests at once", code="too_many_requests"
-            )
+        # An ended request keeps its task until a stalled client has taken the last frame.
+        if len(self._open) >= (most := limits.REQUESTS_A_CONNECTION) or len(self._tasks) >= 2 * most:
+            raise RequestError(f"a connection takes {most:,} requests at once", code="too_many_requests")
         self._open[id] = _Open()
         self._tasks.add(task := asyncio.create_task(self._stream(id, body)))
         task.add_done_callback(self._tasks.discard)
@@ -97,10 +97,10 @@ class Session:
                 request.generation.cancel()
 
     async def _stream(self, id: str, body: dict[str, Any]) -> None:
-        request = self._open[id]
+        request, trace = self._open[id], self._app.trace(self._head, id)
         last: Frame | Error
         try:
-            request.generation = generation = await self._pipeline().accept(body, id)
+            request.generation = generation = await self._app.ready_pipeline().accept(body, id, trace)
             if request.cancelled:
                 generation.cancel()
             async with aclosing(generation.batches(self._send_now)) as batches:
@@ -110,11 +110,9 @@ class Session:
                             await self._send(last)
             if generation.error:
                 last = generation.error_frame()
-        except RequestError as error:
+        except Exception as failure:
+            error = trace.refusal(failure)
             last = Error(id, 0, error.code, error.message)
-        except Exception:
-            log.exception("a request failed")
-            last = Error(id, 0, "internal_error", "internal error")
         del self._open[id]  # first, so that the client may use the id again as soon as it sees the end
         await self._send(last)
 
@@ -134,7 +132,7 @@ class Session:
 
 def _id_of(frame: dict[str, Any]) -> str | None:
     id = frame.pop("id", None)
-    return well_formed(id) if isinstance(id, str) and len(id) <= MAX_ID_LENGTH else None
+    return well_formed(id) if isinstance(id, str) and len(id) <= limits.ID_LENGTH else None
 
 
 def _bad_frame(problem: str) -> RequestError:

@@ -12,7 +12,7 @@ from streamsvc.engine.upstream.dialect import Dialect
 from streamsvc.engine.upstream.handshake import handshake
 from streamsvc.engine.upstream.link import Link, UpstreamError, failure, unavailable
 from streamsvc.protocol.constraint import TokenTable
-from streamsvc.protocol.errors import LoadError, RequestError
+from streamsvc.protocol.errors import LoadError, RequestError, shutting_down
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ _PROBE_SECONDS = 10.0
 
 class Upstream:
     max_model_len: int
+    stats = None  # the engine has metrics of its own
     _dialect: Dialect
 
     def __init__(self, link: Link, options: UpstreamOptions, table: TokenTable, window: int | None) -> None:
@@ -76,7 +77,7 @@ class Upstream:
         for task, receive in list(self._relays.items()):
             if not (task.done() or task.cancelling()):
                 task.cancel()
-                receive(RequestError("the service is shutting down", code="engine_failed", status=500))
+                receive(shutting_down())
         await asyncio.gather(*self._relays, return_exceptions=True)
 
     async def _relay(self, job: Job, receive: Receiver) -> None:

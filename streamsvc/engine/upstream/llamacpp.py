@@ -56,6 +56,8 @@ class LlamaCpp(Dialect):
         sampling = job.sampling
         if job.top_logprobs is not None:  # those of lost tokens are lost too
             raise self.refusal("`logprobs`", param="logprobs")
+        if job.cache_salt:
+            raise self.refusal("`cache_salt`", param="cache_salt")
         body = common_sampling(sampling) | {
             "prompt": job.prompt,
             "stream": True,
@@ -76,8 +78,9 @@ class LlamaCpp(Dialect):
             body |= {"samplers": ["penalties", "top_k"], "top_k": 1}
         if job.constraint:
             # Never our grammar: some builds that lack llguidance exit when they see one.
-            if (schema := job.constraint.schema) is None:
+            if job.constraint.schema is None:
                 raise self.refusal(GRAMMARS, "it can do `response_format` alone, without tools or thinking")
+            schema = msgspec.json.decode(job.constraint.schema)
             if keyword := next(passed_over(schema), None):
                 raise self.refusal(f"this use of `{keyword[:40]}` in a schema", param="response_format")
             body["json_schema"] = schema

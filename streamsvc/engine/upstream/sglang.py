@@ -92,6 +92,8 @@ class Sglang(Dialect):
                 raise self.refusal(GRAMMARS, way_out)
             params["ebnf"] = job.constraint.grammar
         body = {"input_ids": job.prompt, "stream": True, "sampling_params": params}
+        if job.cache_salt:
+            body["cache_salt"] = job.cache_salt
         if job.top_logprobs is not None:
             body |= {"return_logprob": True, "top_logprobs_num": job.top_logprobs}
         return body

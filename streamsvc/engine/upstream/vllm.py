@@ -73,6 +73,8 @@ class Vllm(Dialect):
             body["logit_bias"] = sampling.logit_bias
         if sampling.seeded:  # any seed takes its batch off vLLM's fastest sampler
             body["seed"] = sampling.seed
+        if job.cache_salt:
+            body["cache_salt"] = job.cache_salt
         if job.constraint:
             body["structured_outputs"] = {"grammar": job.constraint.grammar}
         if job.top_logprobs is not None:
