@@ -1,13 +1,13 @@
 """The floor for a front end: websockets sending ready-made frames, paced like `loadtest.scripted`."""
 
 import argparse
-import asyncio
 import gc
 
 import msgspec
 import uvloop
 from websockets.asyncio.server import ServerConnection, serve
 
+from loadtest.pace import steps
 from streamsvc.protocol.frames import Content, Done, Start, Usage
 
 _encode = msgspec.json.encode
@@ -27,8 +27,7 @@ async def _serve(port: int, step_seconds: float) -> None:
     async with serve(accept, "127.0.0.1", port, compression=None, backlog=1024) as server:
         gc.freeze()
         print(f"Serving at ws://127.0.0.1:{next(iter(server.sockets)).getsockname()[1]}", flush=True)
-        while True:
-            await asyncio.sleep(step_seconds)
+        async for _ in steps(step_seconds):
             for socket, frames in list(running.items()):
                 if len(frames) == 1:
                     del running[socket]

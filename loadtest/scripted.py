@@ -4,19 +4,19 @@ MODEL gives the tokenizer and template. Every running request gets one token a s
 """
 
 import argparse
-import asyncio
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import uvloop
 
+from loadtest.pace import steps
 from loadtest.servers import SMOLLM
 from streamsvc.engine.backend import Job, Output, Receiver
 from streamsvc.model import CodecOptions, Model
 from streamsvc.pipeline import Pipeline
+from streamsvc.server.app import App
 from streamsvc.server.port import listen
-from streamsvc.server.routes import App
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class _Running:
 
 
 class PacedBackend:
-    max_model_len, fault = 2**20, None
+    max_model_len, fault, stats = 2**20, None, None
 
     def __init__(self, script: list[int], vocab_size: int) -> None:
         self.vocab_size, self._script = vocab_size, script
@@ -40,8 +40,7 @@ class PacedBackend:
         return lambda: self._running.pop(running, None)
 
     async def run(self, step_seconds: float) -> None:
-        while True:
-            await asyncio.sleep(step_seconds)
+        async for _ in steps(step_seconds):
             for running in list(self._running):
                 running.left -= 1
                 token = self._script[running.left % len(self._script)]
@@ -65,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM)
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--step-ms", type=float, default=20, help="the pause between steps (20)")
+    parser.add_argument("--step-ms", type=float, default=20, help="from one step to the next (20)")
     args = parser.parse_args()
     uvloop.run(serve(args.model, args.port, args.step_ms / 1e3))
 

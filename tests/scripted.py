@@ -11,7 +11,7 @@ class ScriptedBackend:
     Scripts in `upcoming` take its place, one for each job.
     """
 
-    vocab_size, fault = 300_000, None
+    vocab_size, fault, stats = 300_000, None, None
 
     def __init__(self, script=(), *, chunk=1, hold=False, max_model_len=4096):
         self.script, self.chunk, self.hold, self.max_model_len = list(script), chunk, hold, max_model_len

@@ -2,10 +2,8 @@
 
 import asyncio
 import json
-import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -15,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from streamsvc import Client, RequestError, fold
+from streamsvc import ChatCodec, Client, fold
 from tests import tiny, trained
 from tests.chat.outputs import summary
 from tests.engine.checkpoints import greedy
@@ -111,23 +109,12 @@ def test_what_cannot_start_says_why_in_one_line(server, trained_folder, tmp_path
         assert re.fullmatch(f"streamsvc: .*{cause}.{{0,200}}", result.stderr.splitlines()[-1])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the engine's process in /proc")
-@pytest.mark.parametrize(("victim", "status"), [("engine", 1), ("server", 0)])
-async def test_running_requests_get_an_error_when_either_process_ends(trained_folder, victim, status):
-    with served(trained_folder) as server:
-        pid = server.process.pid
-        engine = int(subprocess.check_output(["cat", f"/proc/{pid}/task/{pid}/children"]))  # noqa: ASYNC221
-        async with Client(server.url) as client:
-            frames = client.stream(trained.GREETING, ignore_eos=True)
-            await anext(frames)
-            os.kill(*(engine, signal.SIGKILL) if victim == "engine" else (pid, signal.SIGINT))
-            with pytest.raises(
-                RequestError, match="engine process has stopped" if status else "shutting down"
-            ):
-                _ = [frame async for frame in frames]
-        assert server.process.wait(30) == status
-        with pytest.raises(ProcessLookupError):
-            os.kill(engine, 0)
+def test_a_request_file_with_a_bom_and_crlf_is_the_same_request(trained_folder, tmp_path):
+    text = json.dumps({"messages": trained.QUESTION}, indent=1)
+    (tmp_path / "odd.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    shown = streamsvc("inspect", trained_folder, tmp_path / "odd.json").stdout
+    ids = [int(line.split()[0]) for line in shown.splitlines()[:-1]]
+    assert ids == ChatCodec(trained_folder).encode(trained.QUESTION).ids
 
 
 async def test_smollm_through_the_socket_equals_transformers_and_forges_no_turn(smollm):

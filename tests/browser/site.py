@@ -10,8 +10,8 @@ import uvloop
 
 from streamsvc.engine.backend import Output
 from streamsvc.protocol.errors import RequestError
+from streamsvc.server.app import App
 from streamsvc.server.port import listen
-from streamsvc.server.routes import App
 from tests.families import Family
 from tests.scripted import ScriptedBackend
 from tests.server.serving import eventually, scripted_pipeline

@@ -10,8 +10,8 @@ import httpx
 
 from streamsvc.engine.backend import Output
 from streamsvc.pipeline import Pipeline
+from streamsvc.server.app import App
 from streamsvc.server.port import listen
-from streamsvc.server.routes import App
 from tests.families import Family
 from tests.scripted import ScriptedBackend
 

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from streamsvc import LoadError
-from streamsvc.server.http import MAX_REQUEST_BYTES
+from streamsvc.protocol.limits import REQUEST_BYTES
+from streamsvc.server.app import App
 from streamsvc.server.port import listen
-from streamsvc.server.routes import App
 from tests.families import Family
 from tests.server.serving import HELLO, request, serving
 
@@ -55,9 +55,7 @@ async def test_tokenize(options):
 )
 async def test_errors_have_openais_shape(method, path, body, status, code):
     async with serving() as server:
-        got, reply = await request(
-            server, method, path, b" " * 2 * MAX_REQUEST_BYTES if body == "huge" else body
-        )
+        got, reply = await request(server, method, path, b" " * 2 * REQUEST_BYTES if body == "huge" else body)
     assert (got, reply["error"]["code"], set(reply["error"])) == (
         status,
         code,
@@ -77,10 +75,9 @@ async def exchange(server, *pieces):
 
 
 async def test_raw_connections():
-    health = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
-    upgrade = (
-        b"GET /v1/stream HTTP/1.1\r\nHost: x\r\nUpgrade: WebSocket\r\nConnection: keep-alive, Upgrade\r\n"
-    )
+    health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    upgrade = b"GET /v1/stream HTTP/1.1\r\nHost: localhost\r\nUpgrade: WebSocket\r\n"
+    upgrade += b"Connection: keep-alive, Upgrade\r\n"
     upgrade += b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
     async with serving() as server:
         assert (await exchange(server, health * 2 + health[:7], health[7:])).count(b" 200 OK") == 3

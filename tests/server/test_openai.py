@@ -10,7 +10,7 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from streamsvc.server.routes import App
+from streamsvc.server.app import App
 from tests.families import Family, tool
 from tests.server.serving import HELLO, all_events, request, serving
 

@@ -9,8 +9,8 @@ from streamsvc import RequestError
 from streamsvc.engine.backend import Output
 from streamsvc.server import http
 from streamsvc.server.access import Access
+from streamsvc.server.app import App
 from streamsvc.server.resumable import Bounds
-from streamsvc.server.routes import App
 from tests.server.serving import (
     HELLO,
     all_events,
@@ -80,7 +80,8 @@ async def test_hanging_up_aborts(path, stream):
     async with serving("", hold=True) as server:
         _, writer = await asyncio.open_connection("127.0.0.1", server.port)
         body = json.dumps(BODY | {"stream": stream})
-        writer.write(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        writer.write((head + body).encode())
         await eventually(lambda: server.backend.running)
         writer.close()
         await eventually(lambda: not server.backend.running)
@@ -117,7 +118,7 @@ async def test_delete_cancels():
 async def test_a_stream_that_nobody_reads_is_cancelled_and_then_expires():
     async with serving("", hold=True, app=App(bounds=Bounds(unread_seconds=0.01, kept_seconds=0))) as server:
         url = await start(server)
-        await eventually(lambda: server.backend.jobs and not server.app._streams._streams)
+        await eventually(lambda: server.backend.jobs and not server.app.streams._streams)
         status, body = await request(server, "GET", url)
         assert (status, body["error"]["code"], server.backend.running) == (404, "stream_not_found", {})
 

@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus
 from streamsvc import Client, Done, RequestError, Start, Usage
 from streamsvc.engine.backend import Output, Sampling
 from streamsvc.server.access import Access
-from streamsvc.server.routes import App
+from streamsvc.server.app import App
 from tests.server.serving import HELLO, eventually, generate, request, serving, until_end
 
 
@@ -114,8 +114,8 @@ async def test_sampling_defaults_give_way_to_the_request():
         await client.chat(HELLO, top_p=0.5, seed=-1)
         await client.chat(HELLO, temperature=0, top_k=0, seed=2**64 + 3, ignore_eos=True)
     first, second = server.backend.jobs
-    assert first.sampling == Sampling(temperature=0.6, top_k=20, top_p=0.5, seed=2**63 - 1)
-    assert (second.sampling, second.stop_ids) == (Sampling(seed=3), set())
+    assert first.sampling == Sampling(temperature=0.6, top_k=20, top_p=0.5, seed=2**63 - 1, seeded=True)
+    assert (second.sampling, second.stop_ids) == (Sampling(seed=3, seeded=True), set())
 
 
 async def test_cancel_ends_a_request_once_with_its_held_text():

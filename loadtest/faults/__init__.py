@@ -1,0 +1,1 @@
+"""Bounded fault runs, each against a server that it starts on loopback."""

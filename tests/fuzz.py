@@ -1,0 +1,165 @@
+"""Targets that take any bytes, and fail on a 500, a crash or a hang. tests/server/test_fuzz.py seeds them.
+
+With atheris installed, `python -m tests.fuzz TARGET -max_total_time=60` searches by coverage.
+"""
+
+import asyncio
+import json
+import logging
+import sys
+import tempfile
+from contextlib import AsyncExitStack, contextmanager, nullcontext
+from pathlib import Path
+
+if __name__ == "__main__":
+    import atheris
+
+with atheris.instrument_imports(include=["streamsvc", "h11"]) if __name__ == "__main__" else nullcontext():
+    import msgspec
+    from websockets.asyncio.client import connect
+
+    from streamsvc.protocol.frames import MSGPACK
+    from tests.chat.outputs import CALL, CALLERS, STOP, THINK, bare_prompt
+    from tests.families import Family, assistant, call, result, system, tool, user
+    from tests.server.serving import serving
+
+BODY = {
+    "messages": [
+        system("Be kind."),
+        user([{"type": "text", "text": "é"}]),
+        assistant("a", call("{}")),
+        result("b"),
+    ],
+    "tools": [tool()],
+    "tool_choice": {"type": "function", "function": {"name": "get_weather"}},
+    "chat_template_kwargs": {"enable_thinking": True},
+    "logit_bias": {"5": 1},
+    "temperature": 0.5,
+    "max_tokens": 30,
+    "stop": ["x"],
+    "logprobs": True,
+    "thinking_budget": 9,
+    "stream": True,
+}
+SHAPED = {
+    "messages": [user("Hi"), assistant("{", reasoning_content="r")],
+    "response_format": {"type": "json_schema", "json_schema": {"schema": tool()["function"]["parameters"]}},
+    "reasoning": {"effort": "low"},
+    "continue_final_message": False,
+    "seed": 1,
+}
+BODIES = {"/v1/chat/completions": BODY, "/v1/stream": SHAPED, "/tokenize": BODY, "/v1/streams": BODY}
+
+
+def post(path, body):
+    data = json.dumps(body).encode()
+    return b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+        path.encode(),
+        len(data),
+        data,
+    )
+
+
+class Targets:
+    def __init__(self, server, socket):
+        self._server, self._socket = server, socket
+
+    @staticmethod
+    def seeds(name):
+        if name == "frames":
+            frames = [body | {"type": "generate", "id": "a"} for body in (BODY, SHAPED)]
+            return [encode(f) for f in frames for encode in (msgspec.json.encode, msgspec.msgpack.encode)]
+        if name == "http":
+            return [
+                *(post(*pair) for pair in BODIES.items()),
+                b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+                b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\nGET /metrics HTTP/1.0\r\n\r\n",
+                b"GET /v1/stream HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
+                b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n"
+                b"Sec-WebSocket-Protocol: streamsvc.v1.json\r\n\r\n\x81\x82\0\0\0\0{}",
+                b"GET /static/app.js?a HTTP/1.1\r\nHost: localhost\r\nOrigin: http://localhost\r\n\r\n"
+                b"GET /v1/streams/a%20 HTTP/1.1\r\nHost: localhost\r\nLast-Event-ID: 3\r\n\r\n"
+                b"OPTIONS /v1/models/tiny HTTP/1.1\r\nHost: [::1]:80\r\n\r\n",
+            ]
+        seeds = []
+        for index, format in enumerate(CALLERS):
+            family = Family(f"tiny-{format}")
+            ids = family.ids(THINK.get(format, "").format("a") + CALL[format], by_letter=True)
+            spelt = [
+                family.codec._codec.vocabulary.bytes[id] if id < 256 else _marker(family, id) for id in ids
+            ]
+            seeds.append(bytes([index]) + b"".join(spelt))
+        return seeds
+
+    async def frames(self, data):
+        """The next frame is sure to be refused, so its error marks the end of this one's."""
+        await self._socket.send(data.decode(errors="replace") if data[:1] == b"{" else data)
+        await self._socket.send(json.dumps({"type": "generate", "id": "last", "messages": []}))
+        while (frame := msgspec.msgpack.decode(await self._socket.recv()))["id"] != "last":
+            assert frame.get("code") != "internal_error"
+
+    async def http(self, data):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._server.port)
+        writer.write(data)
+        try:
+            for wait in (0.02, None):  # a request that generates is dropped if its client half closes
+                if wait is None and writer.can_write_eof() and not writer.is_closing():
+                    writer.write_eof()
+                reading = asyncio.create_task(reader.read(1 if wait else -1))
+                await asyncio.wait([reading], timeout=wait)
+                if not reading.cancel():
+                    assert b"internal_error" not in reading.result()
+                await asyncio.wait([reading])
+        except OSError:
+            pass  # it has closed on bytes that it did not want
+        finally:
+            writer.close()
+
+    async def arguments(self, data):
+        """The first byte picks a format. Low bytes are its control tokens, and others are themselves."""
+        family = Family(f"tiny-{CALLERS[sum(data[:1]) % len(CALLERS)]}")
+        markers, spelling = sorted(family.control.values()), family.codec._codec.vocabulary.bytes
+        ids = [
+            markers[(b - 11) % len(markers)] if 10 < b < 32 else spelling.index(bytes([b])) for b in data[1:]
+        ]
+        reply = family.codec.parse(bare_prompt(family), ids + family.ids(f"⟦{STOP[family.format]}⟧"))
+        assert all(isinstance(json.loads(c.arguments), dict) for c in reply.tool_calls if c.complete)
+        msgspec.json.encode(reply)
+
+
+def _marker(family, id):
+    return bytes([11 + sorted(family.control.values()).index(id)])
+
+
+@contextmanager
+def targets():
+    """Gives `run(name, data)`. Whatever is logged as an error, in any task, fails the next run."""
+    errors, handler = [], logging.Handler(logging.ERROR)
+    handler.emit = errors.append
+
+    async def start():
+        server = await stack.enter_async_context(serving(CALL["qwen3"] + "⟦<|im_end|>⟧", chunk=99))
+        return Targets(server, await stack.enter_async_context(connect(server.url, subprotocols=[MSGPACK])))
+
+    def run(name, data):
+        loop.run_until_complete(asyncio.wait_for(getattr(made, name)(data), 20))
+        assert not errors, (logging.Formatter().format(errors[0]), data)
+
+    stack, loop = AsyncExitStack(), asyncio.new_event_loop()
+    made = loop.run_until_complete(start())
+    logging.root.addHandler(handler)
+    try:
+        yield run
+    finally:
+        logging.root.removeHandler(handler)
+        loop.run_until_complete(stack.aclose())
+        loop.close()
+
+
+if __name__ == "__main__":
+    name = sys.argv.pop(1)
+    with targets() as run, tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(Targets.seeds(name)):
+            Path(corpus, str(number)).write_bytes(seed)
+        atheris.Setup([*sys.argv, corpus], lambda data: run(name, data))
+        atheris.Fuzz()

@@ -1,0 +1,141 @@
+import asyncio
+import json
+
+import httpx
+import msgspec
+import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import ConnectionClosed
+
+from loadtest.faults.visitors import Visitor
+from streamsvc import Client, RequestError
+from streamsvc.chat.standins import StandIns
+from streamsvc.engine.backend import Output
+from streamsvc.protocol import limits
+from streamsvc.protocol.frames import MSGPACK
+from streamsvc.server.app import App
+from tests.families import tool, user
+from tests.server.serving import HELLO, eventually, generate, request, serving, until_end
+
+PATH = "/v1/chat/completions"
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": HELLO * 10_001}, "10,001 `messages`, and the limit is 10,000"),
+        ({"tools": [tool()] * 2049}, "2,049 `tools`, and the limit is 2,048"),
+        ({"tools": [tool(description="a" * 2**20)]}, "limit is 1,048,576"),
+        (
+            {"response_format": {"type": "json_object", "schema": {"title": "a" * 2**20}}},
+            "limit is 1,048,576",
+        ),
+        ({"chat_template_kwargs": nested(101)}, "more than 100 levels"),
+        ({"stop": ["a"] * 65}, "<= 64"),
+        ({"stop": "a" * 1001}, "<= 1000"),
+        ({"temperature": float("nan")}, "NaN"),
+        ({"temperature": "nan"}, "temperature"),
+        ({"logit_bias": {"5": "nan"}}, "logit_bias"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"logit_bias": {"300000": 1}}, "outside the model's 300000"),
+        ({"logit_bias": {"-1": 1}}, "outside the model's 300000"),
+    ],
+)
+async def test_a_refusal_names_its_limit(fields, cause):
+    async with serving() as server:
+        status, reply = await request(server, "POST", PATH, {"messages": HELLO} | fields)
+    assert (status, server.backend.jobs) == (400, [])
+    assert cause in reply["error"]["message"]
+
+
+async def test_messagepack_cannot_carry_nan_in():
+    async with serving() as server, connect(server.url, subprotocols=[MSGPACK]) as socket:
+        frame = json.loads(generate(chat_template_kwargs={"a": float("nan")}))
+        await socket.send(msgspec.msgpack.encode(frame))
+        assert "the number nan" in (await until_end(socket, msgspec.msgpack.decode))[0]["message"]
+
+
+async def test_a_prompt_that_plainly_cannot_fit_is_not_all_tokenised(monkeypatch):
+    sizes, encode = [], StandIns._ids
+    async with serving() as server, Client(server.url) as client:
+        monkeypatch.setattr(
+            StandIns, "_ids", lambda self, text: sizes.append(len(text)) or encode(self, text)
+        )
+        with pytest.raises(RequestError, match=r"over \d+ tokens, and at most 4096 fit"):
+            await client.chat([user("word " * 2_000_000)])
+    assert sum(sizes) < 100_000
+
+
+async def test_a_full_queue_says_when_to_come_back():
+    async with serving("", hold=True) as server, connect(server.url) as socket:
+        server.app.pipeline.max_queue = 2
+        for id in "abc":
+            await socket.send(generate(id))
+        assert [(f["id"], f["code"]) for f in await until_end(socket) if "code" in f] == [("c", "queue_full")]
+        async with httpx.AsyncClient(trust_env=False) as client:
+            refusal = await client.post(f"http://127.0.0.1:{server.port}{PATH}", json={"messages": HELLO})
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+        await eventually(lambda: len(server.backend.running) == 2)
+        next(iter(server.backend.running.values()))(Output([70]))  # which leaves the queue
+        assert (await request(server, "POST", "/tokenize", {"messages": HELLO}))[0] == 200
+
+
+async def test_too_many_connections_are_told_so_and_probes_still_pass():
+    async with serving(app=App(max_connections=1)) as server:
+        async with connect(server.url):
+            with pytest.raises(ConnectionError, match=r"503.*--max-connections"):
+                await Client(server.url).__aenter__()
+            assert (await request(server, "GET", "/health"))[0] == 200
+        await eventually(lambda: not server.app.connections)
+        assert (await request(server, "GET", "/v1/models"))[0] == 200
+
+
+async def test_requests_a_connection_and_frame_size(monkeypatch):
+    monkeypatch.setattr(limits, "REQUESTS_A_CONNECTION", 2)
+    async with serving("", hold=True) as server, connect(server.url) as socket:
+        for id in "abc":
+            await socket.send(generate(id))
+        assert (await until_end(socket))[-1]["message"] == "a connection takes 2 requests at once"
+        with pytest.raises(ConnectionClosed, match="1009"):
+            await socket.send(" " * (limits.REQUEST_BYTES + 1))
+            await until_end(socket)
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        (b"", b""),
+        (b"POST /tokenize HT", b"HTTP/1.1 408"),
+        (b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{", b"HTTP/1.1 408"),
+        (b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n\r\n", b"HTTP/1.1 413"),
+        (b"GET / HTTP/1.1\r\nCookie: " + b"a" * 70_000, b"HTTP/1.1 431"),
+    ],
+    ids=["nothing", "line", "body", "length", "headers"],
+)
+async def test_a_request_that_never_ends(monkeypatch, sent, answer):
+    for name in ("IDLE_SECONDS", "SENDING_SECONDS"):
+        monkeypatch.setattr(limits, name, 0.05)
+    async with serving() as server:
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writer.write(sent)
+        assert (await reader.read())[:12] == answer
+        writer.close()
+
+
+@pytest.mark.parametrize("route", ["websocket", "sse", "chat"])
+async def test_a_stalled_reader_is_ended_and_holds_up_no_other(monkeypatch, route):
+    monkeypatch.setattr(limits, "UNREAD_TOKENS", 500)
+    async with serving("a" * 5000, max_model_len=9999) as server:
+        address, body = f"127.0.0.1:{server.port}", {"messages": HELLO}
+        stalled = asyncio.create_task(Visitor(address, route, "stalls", 1.5).visit(body))
+        await eventually(lambda: server.backend.jobs)
+        server.backend.chunk = 100
+        assert (await request(server, "POST", PATH, body))[1]["choices"][0]["message"][
+            "content"
+        ] == "a" * 5000
+        await eventually(lambda: not server.backend.running)
+        assert (await stalled).error == "slow_reader"

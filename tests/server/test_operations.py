@@ -1,0 +1,127 @@
+"""Access, TLS, metrics and the request log."""
+
+import asyncio
+import json
+import logging
+import ssl
+import subprocess
+
+import pytest
+from websockets.asyncio.client import connect
+
+from loadtest.servers import Server
+from streamsvc import Client, LoadError
+from streamsvc.server.access import Access
+from streamsvc.server.app import App
+from streamsvc.server.port import listen, tls_context
+from streamsvc.server.routes import _ROUTES
+from tests.families import tool, user
+from tests.programs import need
+from tests.server.serving import (
+    HELLO,
+    all_events,
+    event_stream,
+    eventually,
+    generate,
+    request,
+    scripted_pipeline,
+    serving,
+    until_end,
+)
+
+
+async def test_the_key_guards_every_route_but_these():
+    async with serving(app=App(Access("sesame"))) as server:
+        open_routes = set()
+        for path, methods in _ROUTES.items():
+            for method in methods:
+                async with event_stream(server, method, path.replace("*", "app.js")) as response:
+                    open_routes |= {f"{method} {path}"} if response.status_code != 401 else set()
+    assert open_routes == {"GET /", "GET /static/*", "GET /health", "GET /v1/streams/*"}  # by its secret id
+
+
+@pytest.mark.parametrize(
+    ("access", "host", "status"),
+    [
+        (Access(), "rebound.example:8000", 403),
+        (Access(), "localhost.example", 403),
+        (Access(), "LOCALHOST:9", 200),
+        (Access(), "[::1]:9", 200),
+        (Access(hosts=["Proxy.example"]), "proxy.example:443", 200),
+        (Access("sesame"), "proxy.example", 200),
+    ],
+)
+async def test_a_keyless_loopback_server_answers_only_to_its_own_names(access, host, status):
+    async with serving(app=App(access)) as server:
+        assert (await request(server, "GET", "/health", headers={"Host": host}))[0] == status
+
+
+@pytest.mark.parametrize(
+    ("key", "address", "warns"), [(None, "0.0.0.0", True), ("k", "0.0.0.0", False), (None, "::1", False)]
+)
+def test_an_exposed_server_without_a_key_warns(caplog, key, address, warns):
+    Access(key).bound_to([address])
+    assert ("--api-key" in caplog.text) == warns
+
+
+async def test_tls(tmp_path):
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    await asyncio.to_thread(
+        subprocess.run, [need("openssl"), *command.split(), "-out", certificate, "-keyout", key], check=True
+    )
+    app, trust = App(), ssl.create_default_context(cafile=certificate)
+    app.pipeline = scripted_pipeline("Hello⟦<|im_end|>⟧")
+    async with listen(app, "127.0.0.1", 0, tls_context(certificate, key)) as port:
+        async with connect(f"wss://127.0.0.1:{port}/v1/stream", ssl=trust) as socket:
+            await socket.send(generate())
+            assert (await until_end(socket))[-1]["finish_reason"] == "stop"
+        reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=trust)
+        writer.write(b"GET /health HTTP/1.0\r\n\r\n")
+        assert b" 200 OK" in await reader.read()
+        writer.close()
+    with pytest.raises(LoadError, match="plain PEM files"):
+        tls_context(certificate, None)
+
+
+async def test_metrics():
+    async with serving(
+        '⟦<tool_call>⟧{"name": "get_weather", "arguments": {]⟦</tool_call>⟧⟦<|im_end|>⟧'
+    ) as server:
+        async with Client(server.url) as client:
+            usage = (await client.chat(HELLO, tools=[tool()])).usage
+        await request(server, "POST", "/v1/chat/completions", {})
+        metrics = await Server(f"127.0.0.1:{server.port}", 0).metrics()
+    expected = {
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_latency_seconds_count": usage.completion_tokens - 1,
+        "prompt_tokens_total": usage.prompt_tokens,
+        "generation_tokens_total": usage.completion_tokens,
+        "malformed_tool_calls_total": 1,
+        "request_success_total stop": 1,
+        "request_failure_total invalid_request": 1,
+        "num_requests_running": 0,
+    }
+    assert {name: metrics[name] for name in expected} == expected
+
+
+async def test_each_request_gets_one_line_with_its_id_and_no_text(caplog):
+    caplog.set_level(logging.INFO, "streamsvc")
+    body = {"messages": [user("private")]}
+    async with serving("private⟦<|im_end|>⟧") as server:
+        async with event_stream(server, "POST", "/v1/stream", body) as response:
+            _ = [event async for event in response.events]
+        url = (await request(server, "POST", "/v1/streams", body))[1]["url"]
+        await all_events(server, "GET", url)
+        await request(server, "POST", "/v1/chat/completions", body | {"model": "private"})
+        server.backend.script, server.backend.hold = [], True
+        async with connect(server.url) as socket:
+            await socket.send(generate("a\n\x1b", **body))
+            await socket.recv()
+        await eventually(lambda: not server.app.pipeline.traffic.open)
+    lines = [record.getMessage() for record in caplog.records if record.name == "streamsvc.requests"]
+    entries = list(map(json.loads, lines))
+    endings = [entry.get("finish_reason") or entry["error"] for entry in entries]
+    assert endings == ["stop", "stop", "model_not_found", "disconnected"]
+    assert (entries[0]["id"], entries[3]["id"][-4:]) == (response.headers["x-request-id"], "/a\n\x1b")
+    assert all(line.isprintable() and "private" not in line and url[-12:] not in line for line in lines)
