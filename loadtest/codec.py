@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 
 from streamsvc import ChatCodec
 from streamsvc.chat.parser import Prompt
+from streamsvc.chat.prefixes import shared_length
 from streamsvc.protocol.request import Json, parse_request
 
 OUTPUT_TOKENS, PROMPT_TOKENS, WINDOW, ROUNDS = 100_000, 30_000, 4000, 9
@@ -38,7 +39,7 @@ def parse_costs(codec: ChatCodec, message: Json) -> tuple[float, float]:
     """Microseconds a token, fed one at a time, from token 100 and from token 100,000 of a reply."""
     opened = codec.encode([QUESTION]).ids
     whole = codec.encode([QUESTION, {"role": "assistant", **message}], add_generation_prompt=False).ids
-    shared = next((n for n, (a, b) in enumerate(zip(opened, whole, strict=False)) if a != b), len(opened))
+    shared = shared_length(opened, whole)
     prompt = Prompt(whole[:shared], parse_request({"messages": [QUESTION], "tools": TOOLS}))
     chunks = [[id] for id in whole[shared:]]
     if len(chunks) < OUTPUT_TOKENS + WINDOW:  # the template leaves this field out

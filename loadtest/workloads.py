@@ -38,13 +38,13 @@ class Workload(Struct, frozen=True):
             )
         words = max(prompt_tokens - template_tokens, 2)
         if self.kind == "agent":
-            messages = opening(_text(random.Random(seed), words), _text(rng, 32))
+            messages = opening(prose(random.Random(seed), words), prose(rng, 32))
         else:
-            messages = opening(_text(rng, words // 2), _text(rng, words - words // 2))
+            messages = opening(prose(rng, words // 2), prose(rng, words - words // 2))
         for _ in range(self.turns if self.kind == "agent" else 1):
             limits = {"max_tokens": max(output_tokens, 1), "ignore_eos": True, "temperature": 0}
             answer = yield limits | self.fields | {"messages": messages}
-            turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": _text(rng, 32)}]
+            turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": prose(rng, 32)}]
             messages = messages + turn
 
 
@@ -53,5 +53,5 @@ def opening(system: str, user: str) -> list[Json]:
     return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
-def _text(rng: random.Random, words: int) -> str:
+def prose(rng: random.Random, words: int) -> str:
     return " ".join(rng.choices(_VOCABULARY, k=words))

@@ -5,13 +5,15 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
 
+from streamsvc.chat.history import continued
 from streamsvc.chat.parser import Parser
 from streamsvc.engine.backend import Backend, Job, Output
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, internal_error
 from streamsvc.protocol.frames import Done, Error, FinishReason, Frame, Usage
-from streamsvc.protocol.reply import Reply
-from streamsvc.protocol.request import Request
+from streamsvc.protocol.past import Past
+from streamsvc.protocol.reply import Reply, fold
+from streamsvc.protocol.request import Json, Request
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +58,14 @@ class Generation:
     ) -> None:
         self.id, self.request = id, request
         self.error: RequestError | None = None  # why the batches ended without `Done`
+        self.on_reply: Callable[[Reply], None] | None = None  # called before `Done` is given
         self._backend, self._job, self._parser = backend, job, parser
         self._traffic, self._watcher = traffic, watcher
         self._abort: Callable[[], None] = lambda: None
         self._news = asyncio.Event()
         self._shortcut: Shortcut | None = None
         self._seq = self._unread = 0
+        self._given: list[Frame] = []  # for `on_reply`
         self._latest = Output([])
         self._ending: _Ending | None = None
 
@@ -83,8 +87,7 @@ class Generation:
                     frames += self._parser.finish(ending, self._latest.cached_tokens, self._latest.generated)
                     done = frames[-1]
                 if frames:
-                    self._seq += len(frames)
-                    yield frames
+                    yield self._noted(frames)
                 if ending:
                     return
                 self._shortcut = shortcut
@@ -98,6 +101,17 @@ class Generation:
         if self.error:
             raise self.error
         return self._parser.reply(frames)
+
+    def past(self, reply: Json) -> Past:
+        """This turn, once it has ended. `reply` is the assistant's message."""
+        request, ids_are_true = self.request, self._latest.generated is None
+        *history, last = request.messages
+        messages = [
+            *history,
+            *([continued(last, reply)] if request.continue_final_message else [last, reply]),
+        ]
+        ids = self._parser.whole_turn() if ids_are_true else []
+        return Past(messages, request.tools, request.variables, ids)
 
     def error_frame(self) -> Error:
         assert self.error
@@ -142,10 +156,16 @@ class Generation:
             self._end(output.finish or "stop")
         elif self._shortcut is None:
             self._hold(output)
-        elif frames := self._parser.take():
-            self._seq += len(frames)
-            if not self._shortcut(frames):
-                self._shortcut = None
+        elif (frames := self._parser.take()) and not self._shortcut(self._noted(frames)):
+            self._shortcut = None
+
+    def _noted(self, frames: list[Frame]) -> list[Frame]:
+        self._seq += len(frames)
+        if self.on_reply:
+            self._given += frames
+            if isinstance(frames[-1], Done):
+                self.on_reply(fold(self._given))
+        return frames
 
     def _hold(self, output: Output) -> None:
         if self._unread > limits.UNREAD_TOKENS:

@@ -12,6 +12,7 @@ from streamsvc.engine.backend import Backend, Job, Sampling
 from streamsvc.generation import Generation, Traffic, Watcher
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, shutting_down
+from streamsvc.protocol.past import Past
 from streamsvc.protocol.request import Json, Request, parse_request
 
 T = TypeVar("T")
@@ -41,11 +42,13 @@ class Pipeline:
         """Off the event loop, since a long prompt takes a tenth of a second and more."""
         return await self._in_turn(self._prompt, body, max(limits.COUNTED_TOKENS, self.backend.max_model_len))
 
-    async def accept(self, body: Any, id: str = "", watcher: Watcher | None = None) -> Generation:
+    async def accept(
+        self, body: Any, id: str = "", watcher: Watcher | None = None, past: Past | None = None
+    ) -> Generation:
         """Check and encode a request. Nothing is generated until its frames are read."""
         self.check_health()
         try:
-            prompt, job = await self._in_turn(self._prepare, body)
+            prompt, job = await self._in_turn(self._prepare, body, past)
         except asyncio.CancelledError:
             if watcher:
                 watcher.failed("disconnected", None)
@@ -88,15 +91,15 @@ class Pipeline:
                 while self.traffic.encoding or self.traffic.open:  # noqa: ASYNC110 (it happens once)
                     await asyncio.sleep(0.02)
 
-    def _prepare(self, body: Any) -> tuple[Prompt, Job]:
-        prompt = self._prompt(body, self.backend.max_model_len)
+    def _prepare(self, body: Any, past: Past | None) -> tuple[Prompt, Job]:
+        prompt = self._prompt(body, self.backend.max_model_len, past)
         self.backend.check(job := self._job(prompt))
         return prompt, job
 
-    def _prompt(self, body: Any, most: int) -> Prompt:
+    def _prompt(self, body: Any, most: int, past: Past | None = None) -> Prompt:
         request = parse_request(body)
         self.check_model(request.model)
-        return self.codec.encode(request, most)
+        return self.codec.encode(request, most, past)
 
     def _job(self, prompt: Prompt) -> Job:
         request, window, vocab_size = prompt.request, self.backend.max_model_len, self.backend.vocab_size

@@ -32,7 +32,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if not inspect.iscoroutinefunction(test):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-    seconds = 60 if pyfuncitem.nodeid.startswith("tests/server") else 240  # others may compile kernels
+    seconds = 30 if pyfuncitem.nodeid.startswith("tests/server") else 240  # others may compile kernels
     uvloop.run(asyncio.wait_for(test(**arguments), seconds))
     return True
 

@@ -46,9 +46,32 @@ SHAPED = {
     "response_format": {"type": "json_schema", "json_schema": {"schema": tool()["function"]["parameters"]}},
     "reasoning": {"effort": "low"},
     "continue_final_message": False,
+    "previous_response_id": None,
+    "store": True,
     "seed": 1,
 }
-BODIES = {"/v1/chat/completions": BODY, "/v1/stream": SHAPED, "/tokenize": BODY, "/v1/streams": BODY}
+ITEMS = {
+    "instructions": "Be kind.",
+    "input": [
+        user([{"type": "input_text", "text": "é"}]),
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "r"}]},
+        {"type": "function_call", "call_id": "a", "name": "get_weather", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "b"},
+    ],
+    "tools": [{"type": "function"} | tool()["function"], {"type": "web_search"}],
+    "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "get_weather"}]},
+    "text": {"format": {"type": "json_schema", "schema": {}}},
+    "previous_response_id": None,
+    "generate": True,
+    "stream": True,
+}
+BODIES = {
+    "/v1/responses": ITEMS,
+    "/v1/chat/completions": BODY,
+    "/v1/stream": SHAPED,
+    "/tokenize": BODY,
+    "/v1/streams": BODY,
+}
 
 
 def post(path, body):

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from loadtest.agent import tool_loop
 from streamsvc import ChatCodec, Client, fold
 from tests import tiny, trained
 from tests.chat.outputs import summary
@@ -115,6 +116,11 @@ def test_a_request_file_with_a_bom_and_crlf_is_the_same_request(trained_folder, 
     shown = streamsvc("inspect", trained_folder, tmp_path / "odd.json").stdout
     ids = [int(line.split()[0]) for line in shown.splitlines()[:-1]]
     assert ids == ChatCodec(trained_folder).encode(trained.QUESTION).ids
+
+
+async def test_a_chained_tool_loop_prefills_only_what_is_new(server):
+    turns = await tool_loop(f"127.0.0.1:{server.port}", 300, 5, chained=True)
+    assert all(0 < turn.prefilled - turn.new <= 16 for turn in turns)
 
 
 async def test_smollm_through_the_socket_equals_transformers_and_forges_no_turn(smollm):

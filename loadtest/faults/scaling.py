@@ -15,6 +15,7 @@ import msgspec
 from loadtest.codec import QUESTION, SAMPLE, TOOLS
 from loadtest.faults.findings import Findings
 from streamsvc.chat.codec import Codec
+from streamsvc.chat.prefixes import shared_length
 from streamsvc.model import CodecOptions, Model
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, parse_request
@@ -73,7 +74,7 @@ def cases(codec: Codec, size: int) -> Iterator[tuple[str, Work]]:
     yield "a long argument in the history", case([QUESTION, *_turn(_text(size * 500))], tools=TOOLS)
     written = {"messages": [QUESTION, _writing(_text(size * 500))], "tools": TOOLS}
     whole = codec.encode(parse_request(written | {"add_generation_prompt": False})).ids
-    shared = next((n for n, (a, b) in enumerate(zip(opened, whole, strict=False)) if a != b), len(opened))
+    shared = shared_length(opened, whole)
     yield "a long argument in the output", case([QUESTION], whole[shared:], tools=TOOLS)
 
 

@@ -4,8 +4,8 @@ import asyncio
 import random
 import socket
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,7 +49,7 @@ class Visitor:
         async with aiohttp.ClientSession(
             f"http://{self.address}", connector=connector, timeout=aiohttp.ClientTimeout()
         ) as self._session:
-            self._cancelling: asyncio.Task[object] | None = None
+            self._leave = ExitStack()
             try:
                 async with asyncio.timeout(self.seconds if self.habit == "hangs up" else None):
                     await self._read(body, transcript)
@@ -61,8 +61,8 @@ class Visitor:
                 transcript.error = f"HTTP {refusal.status}"
             except aiohttp.ClientError as error:
                 transcript.error = f"connection: {error!r}"
-            if self._cancelling:
-                self._cancelling.cancel()
+            finally:
+                self._leave.close()
         return transcript
 
     async def _read(self, body: Json, transcript: Transcript) -> None:
@@ -100,13 +100,16 @@ class Visitor:
             if line.startswith(b"data:"):
                 yield line[5:].strip()
 
-    async def _misbehave(self, response: aiohttp.ClientResponse, cancel: Any) -> None:
+    async def _misbehave(
+        self, response: aiohttp.ClientResponse, cancel: Callable[[], Awaitable[object]]
+    ) -> None:
         async def cancel_later() -> None:
             await asyncio.sleep(self.seconds)
             await cancel()
 
+        self._leave.callback(response.close)
         if self.habit == "cancels":
-            self._cancelling = asyncio.create_task(cancel_later())
+            self._leave.callback(asyncio.create_task(cancel_later()).cancel)
         elif self.habit == "stalls" and response.connection and (transport := response.connection.transport):
             transport.pause_reading()
             await asyncio.sleep(self.seconds)

@@ -13,6 +13,7 @@ from streamsvc.chat.standins import StandIns
 from streamsvc.chat.template import Template
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.constraint import Constraint, TokenTable
+from streamsvc.protocol.past import Past
 from streamsvc.protocol.request import Request
 
 
@@ -53,8 +54,8 @@ class Codec:
         self._chat = Encoder(chat, probe(chat, with_tools=False), lexicon, **options)
         self._tool_use = Encoder(tool_use, repairs, lexicon, **options)
 
-    def encode(self, request: Request, most: int | None = None) -> Prompt:
-        return (self._tool_use if request.tools else self._chat).encode(request, most)
+    def encode(self, request: Request, most: int | None = None, past: Past | None = None) -> Prompt:
+        return (self._tool_use if request.tools else self._chat).encode(request, most, past)
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
         return self._enforcer.constraint(prompt)

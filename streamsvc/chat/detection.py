@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamsvc.chat import samples
-from streamsvc.chat.encoder import thinking_switches
 from streamsvc.chat.format import Format
 from streamsvc.chat.formats import FORMATS
 from streamsvc.chat.history import as_object, with_reasoning
 from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.parser import Parser, Prompt
+from streamsvc.chat.prefixes import shared_length
 from streamsvc.chat.repairs import Repairs
 from streamsvc.chat.samples import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
 from streamsvc.chat.tape import Role
 from streamsvc.chat.template import Template
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.errors import LoadError, RequestError
-from streamsvc.protocol.request import Json, Request
+from streamsvc.protocol.request import Json, Request, thinking_switches
 
 
 def _trials() -> Iterator[tuple[list[Json], list[Json], Json, bool]]:
@@ -55,7 +55,7 @@ def check_against_reference(template: Template, vocabulary: Vocabulary, tokenize
             if ids == expected:
                 break
         else:
-            at = _shared(ids, expected)
+            at = shared_length(ids, expected)
             lost = [id for id in Counter(expected) - Counter(ids) if id in vocabulary.control_ids]
             token = vocabulary.spell(lost[:1] or expected[max(at - 1, 0) : at + 2])
             raise LoadError(
@@ -86,7 +86,7 @@ def detect_format(template: Template, repairs: Repairs, vocabulary: Vocabulary) 
         tools = [samples.tool()]
         prompt = _ids(template, [QUESTION], tools)
         whole = _ids(template, repairs.to_messages([QUESTION, CALL, RESULT]), tools)
-        shared = _shared(prompt, whole)
+        shared = shared_length(prompt, whole)
         for format in callers:
             parser = Parser(Lexicon(vocabulary, format), Prompt(whole[:shared], Request([QUESTION], tools)))
             calls = parser.reply(parser.feed(whole[shared:]) + parser.finish("stop")).tool_calls
@@ -121,11 +121,6 @@ def end_of_turn(template: Template, format: Format) -> list[int]:
 
 def _missing_markers(format: Format, vocabulary: Vocabulary) -> list[str]:
     return [marker.spelling for marker in format.markers if marker.spelling not in vocabulary.control]
-
-
-def _shared(a: list[int], b: list[int]) -> int:
-    """The length of their common prefix."""
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _ids(template: Template, messages: list[Json], tools: list[Json]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import re
 
+from streamsvc.chat.continuation import Splicer
 from streamsvc.chat.history import normalise, reasoning_of, with_reasoning
 from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.parser import Prompt
@@ -9,11 +10,8 @@ from streamsvc.chat.repairs import Repairs
 from streamsvc.chat.tape import Role
 from streamsvc.chat.template import Template
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.request import Json, Request
-
-
-def thinking_switches(on: bool) -> Json:
-    return {"enable_thinking": on, "thinking": on}
+from streamsvc.protocol.past import Past
+from streamsvc.protocol.request import Json, Request, thinking_switches
 
 
 class Encoder:
@@ -28,6 +26,7 @@ class Encoder:
     ) -> None:
         self._template, self._repairs, self._lexicon = template, repairs, lexicon
         self._stand_ins, self._reads_calls = template.stand_ins, reads_calls
+        self._splicer = Splicer(self._stand_ins, lexicon, parallel_calls=repairs.parallel_calls)
         markers = [lexicon.format.marker(role) for role in (Role.THINK, Role.THINK_END)]
         self._think = [
             marker.spelling for marker in markers if marker and marker.spelling in self._stand_ins.of
@@ -38,36 +37,39 @@ class Encoder:
             label = re.escape(lexicon.format.reasoning_label)
             self._reasoning_block = re.compile(rf"\s*{opener}(?:{label})?(.*?){closer}\n*", re.DOTALL)
 
-    def encode(self, request: Request, most: int | None = None) -> Prompt:
-        """A prompt that is far over `most` tokens is refused. One that is a little over is returned."""
+    def encode(self, request: Request, most: int | None = None, past: Past | None = None) -> Prompt:
+        """A prompt that is far over `most` tokens is refused. One that is a little over is returned.
+
+        It begins with the ids of `past`, if those can stand for the start of `request`.
+        """
         if request.tools:
             self._check_tools_work()
-        effort = request.reasoning_effort
-        variables = {} if request.thinking is None else thinking_switches(request.thinking)
-        variables |= ({"reasoning_effort": effort} if effort else {}) | request.chat_template_kwargs
-        messages = normalise(request.messages, self._reasoning_block)
-        tools = self._repairs.to_tools(request.tools)
+        tools, open_turn = self._repairs.to_tools(request.tools), request.add_generation_prompt is not False
 
+        def render(messages: list[Json], variables: Json, open_turn: bool) -> str:
+            repaired = self._repairs.to_messages(normalise(messages, self._reasoning_block))
+            return self._template.render(repaired, tools, variables, open_turn=open_turn)
+
+        ids, prefilled = [], False
         if request.continue_final_message:
-            text = self._continued(request, messages, tools, variables)
+            messages = normalise(request.messages, self._reasoning_block)
+            text = self._continued(request, messages, tools, request.variables)
+            prefilled = bool((messages[-1]["content"] or reasoning_of(messages[-1])).strip())
+        elif past and open_turn and (sequel := self._splicer.sequel(past, request, render)):
+            ids, text = past.ids[:-1], sequel
         else:
-            open_turn = request.add_generation_prompt is not False
-            text = self._template.render(
-                self._repairs.to_messages(messages), tools, variables, open_turn=open_turn
-            )
+            text = render(request.messages, request.variables, open_turn)
         if most and (count := self._stand_ins.plainly_over(text, most)):
             problem = f"the prompt has over {count} tokens, and at most {most} fit"
             raise RequestError(problem, code="context_length_exceeded", param="messages")
-        ids = self._encode(text)
+        ids += self._encode(text)
 
         if not ids:
             raise RequestError("the chat template rendered an empty prompt", code="template_error")
         thinks = self._lexicon.format.header or self._lexicon.ends_in_reasoning(ids)
-        if effort == "none" and thinks and not request.thinking:
+        if request.reasoning_effort == "none" and thinks and not request.thinking:
             problem = "this model's thinking can't be turned off; use a `thinking_budget` of 0"
             raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
-        last = messages[-1]
-        prefilled = request.continue_final_message and bool((last["content"] or reasoning_of(last)).strip())
         return Prompt(ids, request, prefilled)
 
     def _encode(self, text: str) -> list[int]:

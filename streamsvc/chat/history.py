@@ -34,6 +34,14 @@ def merged(messages: list[Json]) -> Json:
     return messages[-1] | {"content": paragraphs(*(message["content"] for message in messages))}
 
 
+def continued(begun: Json, rest: Json) -> Json:
+    """An assistant's message that the client began and the model finished."""
+    begun = _normalise_message(begun, None)
+    reasoning = reasoning_of(begun) + reasoning_of(rest)
+    whole = rest | {"content": begun["content"] + rest["content"]}
+    return whole | {"reasoning_content": reasoning} if reasoning else whole
+
+
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 

@@ -130,6 +130,14 @@ class Parser:
         ids = self._token_ids
         return replace(fold(frames), token_ids=ids, raw_text=self._lexicon.vocabulary.spell(ids))
 
+    def whole_turn(self) -> list[int]:
+        """The prompt's ids and the output's, if the model wrote a whole reply and ended it itself."""
+        ids, request = self._token_ids, self._prompt.request
+        altered = (
+            request.ignore_eos or request.continue_final_message or request.add_generation_prompt is False
+        )
+        return self._prompt.ids + ids if ids and ids[-1] in self._lexicon.stop_ids and not altered else []
+
     def _feed_slowly(self, id: int) -> None:
         lexicon = self._lexicon
         if id in lexicon.stop_ids:

@@ -49,6 +49,9 @@ class StandIns:
         text = text.replace(self.tag, "").replace(self.end, "")
         return self._stand_in.sub(lambda match: self._tokens.get(int(match[1]), ""), text)
 
+    def ids_in(self, marked: str) -> list[int]:
+        return list(map(int, self._stand_in.findall(marked)))
+
     def plainly_over(self, marked: str, most: int) -> int | None:
         """A number of tokens above `most` that a long text has at least, found without encoding it all."""
         count = 0
@@ -61,7 +64,7 @@ class StandIns:
     def encode(self, marked: str) -> list[int]:
         ids = self._ids(marked)  # in one call, so merges and stripped spaces are the reference's
         guarded = self._guarded.__contains__
-        if list(filter(guarded, ids)) != list(filter(guarded, map(int, self._stand_in.findall(marked)))):
+        if list(filter(guarded, ids)) != list(filter(guarded, self.ids_in(marked))):
             problem = "the tokenizer did not encode exactly the control tokens that the template wrote"
             raise RequestError(problem, code="template_error")
         return ids

@@ -23,6 +23,7 @@ _LACKING: dict[str, Any] = {
     "do_sample": True,
     "num_beams": 1,
     **dict.fromkeys(("system", "instructions", "stop_sequences", "format", "text", "options")),
+    "previous_response_id": None,  # the routes that hold turns have taken it out
     **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "documents")),
     **dict.fromkeys(("chat_template", "add_special_tokens", "truncate_prompt_tokens", "echo", "suffix")),
     **dict.fromkeys(("min_tokens", "max_new_tokens", "max_output_tokens", "n_predict", "prompt_logprobs")),

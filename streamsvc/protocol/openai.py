@@ -38,7 +38,7 @@ class Completion:
             message[self._reasoning_field] = message.pop("reasoning_content")
         if reply.tool_calls and not reply.content:
             message["content"] = None
-        logprobs = _logprobs(reply.logprobs) if self._request.logprobs else None
+        logprobs = {"content": token_logprobs(reply.logprobs)} if self._request.logprobs else None
         choice = {"index": 0, "message": message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
         return self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(reply.usage)}
 
@@ -66,7 +66,7 @@ class Completion:
     def _delta(self, delta: Json, finish_reason: str | None = None) -> Json:
         choice: Json = {"index": 0, "delta": delta, "finish_reason": finish_reason}
         if self._tokens:
-            choice["logprobs"], self._tokens = _logprobs(self._tokens), []
+            choice["logprobs"], self._tokens = {"content": token_logprobs(self._tokens)}, []
         return self._chunk([choice])
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -88,8 +88,8 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _logprobs(tokens: list[Token]) -> Json:
+def token_logprobs(tokens: list[Token]) -> list[Json]:
     def entry(token: Candidate) -> Json:
         return {"token": token.text, "logprob": token.logprob, "bytes": token.bytes}
 
-    return {"content": [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]}
+    return [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]

@@ -36,6 +36,7 @@ class Reply(Struct, frozen=True):
     logprobs: list[Token] = []
     token_ids: list[int] = []  # these two don't travel in frames, so only offline replies have them
     raw_text: str = ""
+    id: str = ""  # its frames'
 
     @property
     def message(self) -> dict[str, Any]:
@@ -72,5 +73,5 @@ def fold(frames: Iterable[Frame]) -> Reply:
                 made = [
                     Call(c.call_id, c.name, "".join(args), c.index in whole) for c, args in calls.values()
                 ]
-                return Reply("".join(reasoning), "".join(content), made, reason, usage, tokens)
+                return Reply("".join(reasoning), "".join(content), made, reason, usage, tokens, id=frame.id)
     raise ValueError("the frames have no done frame")

@@ -1,7 +1,8 @@
 """The request, which is the body of OpenAI's chat completions on every route."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -12,6 +13,9 @@ from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.text import well_formed
 
 Json = dict[str, Any]
+T = TypeVar("T")
+
+_TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text"
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -100,11 +104,22 @@ class Request(Struct, frozen=True):
         return self.enable_thinking
 
     @property
+    def variables(self) -> Json:
+        """For the template."""
+        switches = {} if self.thinking is None else thinking_switches(self.thinking)
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return switches | effort | self.chat_template_kwargs
+
+    @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
 
-class _Part(Struct):
+def thinking_switches(on: bool) -> Json:
+    return {"enable_thinking": on, "thinking": on}
+
+
+class Part(Struct):
     type: str = "text"
     text: str | None = None
 
@@ -121,7 +136,7 @@ class _Call(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[str | _Part] | UnsetType | None = UNSET
+    content: str | list[str | Part] | UnsetType | None = UNSET
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
@@ -149,20 +164,30 @@ class _Conversation(Struct):
     tools: list[_Tool] = []
 
 
-def parse_request(body: Any) -> Request:
+def given_fields(body: Any) -> Json:
+    """A null counts as absent."""
     if not isinstance(body, dict):
         raise RequestError("a request must be a JSON object")
-    for name, most in (("messages", limits.MESSAGES), ("tools", limits.TOOLS)):
+    for name, most in (("messages", limits.MESSAGES), ("input", limits.ITEMS), ("tools", limits.TOOLS)):
         if isinstance(given := body.get(name), list | tuple) and len(given) > most:
-            raise RequestError(f"there are {len(given):,} `{name}`, and the limit is {most:,}", param=name)
-    fields = with_one_thinking_setting({k: v for k, v in well_formed(body).items() if v is not None})
-    refuse_what_would_matter(fields, Request.__struct_fields__)
+            raise RequestError(f"`{name}` has {len(given):,} entries, and the limit is {most:,}", param=name)
+    return {name: value for name, value in well_formed(body).items() if value is not None}
+
+
+def checked(value: Json, shape: type[T], where: str = "", *, strict: bool = True) -> T:
+    """`where` is the place of `value` in the request. Unless `strict`, 64.0 is an integer."""
     try:
-        request = msgspec.convert(fields, Request, strict=False)  # so that 64.0 is an integer
-        conversation = msgspec.convert(fields, _Conversation)
+        return msgspec.convert(value, shape, strict=strict)
     except msgspec.ValidationError as error:
         field = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
-        raise RequestError(_shorten(str(error)), param=field[1] if field else None) from None
+        problem = _shorten(f"{where}: {error}".removeprefix(": "))
+        raise RequestError(problem, param=where or (field[1] if field else None)) from None
+
+
+def parse_request(body: Any) -> Request:
+    fields = with_one_thinking_setting(given_fields(body))
+    refuse_what_would_matter(fields, Request.__struct_fields__)
+    request, conversation = checked(fields, Request, strict=False), checked(fields, _Conversation)
     for index, message in enumerate(conversation.messages):
         _check_message(message, f"messages[{index}]")
     for param, schema in (
@@ -184,14 +209,22 @@ def _check_message(message: _Message, where: str) -> None:
         raise RequestError(f"{where} has no `content`", param=where)
     if message.tool_calls and message.role != "assistant":
         raise RequestError(f"{where} has `tool_calls`, which only an assistant makes", param=where)
-    for part in message.content if isinstance(message.content, list) else ():
+    if isinstance(message.content, list):
+        text_of(message.content, where)
+
+
+def text_of(content: str | Sequence[str | Part], where: str) -> str:
+    def text(part: str | Part) -> str:
         if isinstance(part, str):
-            continue
-        if part.type not in ("text", "input_text", "output_text"):
+            return part
+        if part.type not in _TEXT_PARTS:
             problem = f"{where} has a part of type {part.type!r}, which is not supported: only text is"
             raise RequestError(_shorten(problem), code="unsupported_content", param=where)
         if part.text is None:
             raise RequestError(f"{where} has a text part without `text`", param=where)
+        return part.text
+
+    return content if isinstance(content, str) else "".join(map(text, content))
 
 
 def _shorten(message: str) -> str:

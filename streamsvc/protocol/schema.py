@@ -10,6 +10,8 @@ from streamsvc.protocol.request import Json, Request
 
 class Generate(Request, frozen=True, kw_only=True, tag="generate"):
     id: str
+    store: bool = False
+    previous_response_id: str | None = None
 
 
 class Cancel(msgspec.Struct, tag="cancel"):

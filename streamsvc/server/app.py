@@ -12,6 +12,7 @@ from streamsvc.server import resumable, routes
 from streamsvc.server.access import Access
 from streamsvc.server.http import Handling, Head, Response, error_response
 from streamsvc.server.monitor import Monitor, Trace
+from streamsvc.server.turns import Turns
 
 
 class App:
@@ -26,6 +27,8 @@ class App:
         self.access, self.reasoning_field = access or Access(), reasoning_field
         self.connections, self.max_connections = 0, max_connections
         self.streams = resumable.Streams(bounds or resumable.Bounds())
+        self.turn_holders: set[Turns] = set()
+        self.turns = Turns(self.turn_holders, limits.TURN_BYTES, limits.TURN_SECONDS)  # of POSTs
         self.monitor = Monitor(lambda: self.pipeline, lambda: self.connections)
         self.started = int(time.time())
 

@@ -1,5 +1,7 @@
 """What the port offers. Each route is a thin translation over the pipeline."""
 
+import asyncio
+import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,12 +12,17 @@ from streamsvc.generation import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.openai import Completion
 from streamsvc.protocol.request import Json
+from streamsvc.protocol.responses.create import Create
 from streamsvc.protocol.text import decode_json
 from streamsvc.server import resumable, sse
 from streamsvc.server.http import Handling, Head, Response, json_response
+from streamsvc.server.lanes import LaneSession
 from streamsvc.server.monitor import Trace
+from streamsvc.server.multiplex import FrameSession
 from streamsvc.server.playground import static_file
-from streamsvc.server.websocket import Session
+from streamsvc.server.responses import Exchange
+from streamsvc.server.session import Session
+from streamsvc.server.turns import accept_chained
 
 if TYPE_CHECKING:
     from streamsvc.server.app import App
@@ -33,8 +40,11 @@ class Call(NamedTuple):
     def tail(self) -> str:
         return self.head.path.rpartition("/")[2]
 
-    async def accept(self, id: str) -> Generation:
-        return await self.app.ready_pipeline().accept(decode_json(self.body), id, self.trace)
+    async def accept_for_frames(self, id: str) -> Generation:
+        """Others' turns are held in the same place, so `id` must be beyond guessing."""
+        return await accept_chained(
+            self.app.ready_pipeline(), self.app.turns, decode_json(self.body), id, self.trace
+        )
 
 
 class Route(NamedTuple):
@@ -73,12 +83,12 @@ async def _tokenize(call: Call) -> Response:
 
 
 async def _stream(call: Call) -> Response:
-    return sse.response(partial(sse.frames, await call.accept(f"req_{call.head.id}")))
+    return sse.response(partial(sse.frames, await call.accept_for_frames(f"req_{secrets.token_urlsafe(16)}")))
 
 
 async def _start_resumable(call: Call) -> Response:
     id = resumable.new_id()
-    call.app.streams.start(id, await call.accept(id))
+    call.app.streams.start(id, await call.accept_for_frames(id))
     return json_response({"id": id, "url": f"/v1/streams/{id}"})
 
 
@@ -93,11 +103,22 @@ async def _cancel_resumable(call: Call) -> Response:
 
 
 async def _chat_completion(call: Call) -> Response:
-    generation, model = await call.accept(f"chatcmpl-{call.head.id}"), call.app.ready_pipeline().name
-    completion = Completion(generation.id, model, generation.request, call.app.reasoning_field)
+    pipeline = call.app.ready_pipeline()
+    generation = await pipeline.accept(decode_json(call.body), f"chatcmpl-{call.head.id}", call.trace)
+    completion = Completion(generation.id, pipeline.name, generation.request, call.app.reasoning_field)
     if generation.request.stream:
         return sse.response(partial(sse.chunks, generation, completion))
     return json_response(completion.whole(await generation.reply()))
+
+
+async def _response(call: Call) -> Response:
+    create, turns = await asyncio.to_thread(Create, decode_json(call.body)), call.app.turns
+    exchange = await Exchange.accept(call.app.ready_pipeline(), turns, create, call.trace)
+    if create.fields.store:
+        exchange.on_end = partial(turns.keep, exchange.generation.id)
+    if exchange.generation.request.stream:
+        return sse.response(partial(sse.response_events, exchange))
+    return json_response(await exchange.whole())
 
 
 async def _models(call: Call) -> Response:
@@ -121,13 +142,17 @@ _ROUTES = {
     "/health": {"GET": Route(_health, needs_key=False, probe=True)},
     "/metrics": {"GET": Route(_metrics, probe=True)},
     "/tokenize": {"POST": Route(_tokenize)},
-    STREAM: {"GET": Route(None, Handling.WEBSOCKET, Session), "POST": Route(_stream, Handling.LONG)},
+    STREAM: {"GET": Route(None, Handling.WEBSOCKET, FrameSession), "POST": Route(_stream, Handling.LONG)},
     "/v1/streams": {"POST": Route(_start_resumable)},
     "/v1/streams/*": {
         "GET": Route(_read_resumable, Handling.LONG, needs_key=False),
         "DELETE": Route(_cancel_resumable),
     },
     "/v1/chat/completions": {"POST": Route(_chat_completion, Handling.LONG)},
+    "/v1/responses": {
+        "GET": Route(None, Handling.WEBSOCKET, LaneSession),
+        "POST": Route(_response, Handling.LONG),
+    },
     "/v1/models": {"GET": Route(_models)},
     "/v1/models/*": {"GET": Route(_model)},
 }

@@ -8,7 +8,9 @@ import msgspec
 from streamsvc.generation import Generation
 from streamsvc.protocol.frames import Error, Frame
 from streamsvc.protocol.openai import Completion, error_body
+from streamsvc.protocol.request import Json
 from streamsvc.server.http import Response, Streamed, Write
+from streamsvc.server.responses import Exchange
 
 Events = AsyncGenerator[bytes, None]
 
@@ -42,6 +44,17 @@ async def chunks(generation: Generation, completion: Completion, write: Write) -
         async for batch in batches:
             yield _data(completion.chunks(batch))
     yield _data([error_body(generation.error)]) if generation.error else b"data: [DONE]\n\n"
+
+
+async def response_events(exchange: Exchange, write: Write) -> Events:
+    def encoded(events: list[Json]) -> bytes:
+        return b"".join(
+            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _json(event)) for event in events
+        )
+
+    async with aclosing(exchange.batches(lambda events: write(encoded(events)))) as batches:
+        async for events in batches:
+            yield encoded(events)
 
 
 def _data(values: Iterable[object]) -> bytes:

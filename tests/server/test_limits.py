@@ -27,8 +27,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": HELLO * 10_001}, "10,001 `messages`, and the limit is 10,000"),
-        ({"tools": [tool()] * 2049}, "2,049 `tools`, and the limit is 2,048"),
+        ({"messages": HELLO * 10_001}, "`messages` has 10,001 entries, and the limit is 10,000"),
+        ({"tools": [tool()] * 2049}, "`tools` has 2,049 entries, and the limit is 2,048"),
         ({"tools": [tool(description="a" * 2**20)]}, "limit is 1,048,576"),
         (
             {"response_format": {"type": "json_object", "schema": {"title": "a" * 2**20}}},

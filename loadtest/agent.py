@@ -1,0 +1,87 @@
+"""A long tool loop over the Responses API, chained by `previous_response_id` and then resent whole.
+
+python -m loadtest.agent MODEL
+
+A call is required in each turn, so random weights will do.
+"""
+
+import argparse
+import json
+import random
+import sys
+import time
+from statistics import median
+from typing import NamedTuple
+
+import uvloop
+from websockets.asyncio.client import ClientConnection, connect
+
+from loadtest.servers import start
+from loadtest.workloads import prose
+from streamsvc.protocol.request import Json
+from streamsvc_kernels.ops import PAGE_SIZE
+
+_PLACE = {"type": "string", "pattern": "^[a-z ]{20,40}$"}
+_SCHEMA = {"type": "object", "properties": {"place": _PLACE}, "required": ["place"]}
+_TOOL = {"type": "function", "name": "look", "description": "Looks.", "parameters": _SCHEMA, "strict": True}
+
+
+class Turn(NamedTuple):
+    first_token: float  # seconds, to the first item
+    prefilled: int
+    new: int  # the prompt's tokens, less the last turn's prompt and output
+    sent_bytes: int
+
+
+async def _create(socket: ClientConnection, body: Json) -> tuple[Json, float, int]:
+    began, first = time.perf_counter(), None
+    await socket.send(sent := json.dumps(body | {"type": "response.create"}))
+    while True:
+        match event := json.loads(await socket.recv()):
+            case {"type": "response.output_item.added"}:
+                first = first or time.perf_counter() - began
+            case {"type": "response.completed", "response": response}:
+                return response, first or 0, len(sent)
+            case {"type": "error" | "response.failed" | "response.incomplete"}:
+                sys.exit(f"a turn failed: {event}")
+
+
+async def tool_loop(address: str, history_tokens: int, turns: int, *, chained: bool) -> list[Turn]:
+    """Those after the first, which prefills the history."""
+    rng, measured, length = random.Random(0), [], 0
+    items: list[Json] = [{"role": "user", "content": prose(rng, history_tokens)}]
+    body: Json = {"tools": [_TOOL], "tool_choice": {"type": "function", "name": "look"}, "thinking_budget": 8}
+    async with connect(f"ws://{address}/v1/responses") as socket:
+        for _ in range(turns + 1):
+            sampling = {"temperature": 1, "seed": rng.randrange(2**31) + chained}
+            response, first_token, sent = await _create(socket, body | sampling | {"input": items})
+            usage = response["usage"]
+            prompt, cached = usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
+            measured.append(Turn(first_token, prompt - cached, prompt - length, sent))
+            length, call = usage["total_tokens"], response["output"][-1]
+            result = {"type": "function_call_output", "call_id": call["call_id"], "output": prose(rng, 20)}
+            items = [result] if chained else [*items, *response["output"], result]
+            body["previous_response_id"] = response["id"] if chained else None
+    return measured[1:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help="one that takes tools")
+    parser.add_argument("--history-tokens", type=int, default=6000)
+    parser.add_argument("--turns", type=int, default=20)
+    args = parser.parse_args()
+    with start("streamsvc", "serve", args.model, "--max-model-len", "16384") as server:
+        for name, chained in (("chained", True), ("resent", False)):
+            turns = uvloop.run(tool_loop(server.address, args.history_tokens, args.turns, chained=chained))
+            seconds, prefilled, _, sent = map(median, zip(*turns, strict=True))
+            print(f"{name}: {seconds * 1e3:.0f} ms, {prefilled:g} tokens prefilled, {sent:g} bytes sent")
+            again = max(turn.prefilled - turn.new for turn in turns)
+            if chained:
+                print(f"  at most {again} of those tokens were not new")
+            if chained and again > PAGE_SIZE:
+                sys.exit("FAILED: that is more than a page")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""One response of OpenAI's Responses API, over whichever transport."""
+
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Self
+
+from msgspec.structs import replace
+
+from streamsvc.generation import Generation
+from streamsvc.pipeline import Pipeline
+from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.frames import Done, Frame, Start
+from streamsvc.protocol.past import Past
+from streamsvc.protocol.request import Json
+from streamsvc.protocol.responses.create import Create
+from streamsvc.protocol.responses.events import Events
+from streamsvc.protocol.responses.items import messages_of
+from streamsvc.server.monitor import Trace
+from streamsvc.server.turns import Turns
+
+_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+
+class Exchange:
+    def __init__(self, create: Create, messages: list[Json], generation: Generation, events: Events) -> None:
+        self._fields, self._messages = create.fields, messages
+        self.generation, self.events = generation, events
+        self.on_end: Callable[[Past], None] | None = None  # called before the last event is sent
+
+    @classmethod
+    async def accept(
+        cls, pipeline: Pipeline, turns: Turns, create: Create, trace: Trace, lane: str | None = None
+    ) -> Self:
+        past = turns.find(create.fields.previous_response_id)
+        messages, id = create.messages(past.inherited if past else []), f"resp_{secrets.token_hex(24)}"
+        try:
+            generation = await pipeline.accept(create.request(messages), id, trace, past)
+        except RequestError as error:
+            error.param = _PARAMS.get(error.param or "", error.param)
+            raise
+        return cls(
+            create, messages, generation, Events(id, pipeline.name, generation.request, create.echo(), lane)
+        )
+
+    async def batches(
+        self, send: Callable[[list[Json]], bool] | None = None
+    ) -> AsyncGenerator[list[Json], None]:
+        """As `Generation.batches`, in events. One that fails ends with `response.failed`."""
+        shortcut = None if send is None else lambda frames: send(self._translate(frames))
+        async with aclosing(self.generation.batches(shortcut)) as batches:
+            async for frames in batches:
+                yield self._translate(frames)
+        if error := self.generation.error:
+            yield [self.events.failed(error)]
+
+    async def whole(self) -> Json:
+        async for _ in self.batches():
+            pass
+        if error := self.generation.error:
+            raise error
+        return self.events.response
+
+    def _translate(self, frames: list[Frame]) -> list[Json]:
+        ended = isinstance(frames[-1], Done)
+        events = list(self.events.of(frames if self._fields.generate else _without_output(frames)))
+        if ended and self.on_end:
+            self.on_end(replace(self._past(), instructed=bool(self._fields.instructions)))
+        return events
+
+    def _past(self) -> Past:
+        if not self._fields.generate:
+            return Past(self._messages)
+        (reply,) = messages_of(self.events.output) or [{"role": "assistant", "content": ""}]
+        return self.generation.past(reply)
+
+
+def _without_output(frames: list[Frame]) -> list[Frame]:
+    """A warm-up's one token is of no use."""
+    return [
+        replace(
+            frame, finish_reason="stop", usage=replace(frame.usage, completion_tokens=0, reasoning_tokens=0)
+        )
+        if isinstance(frame, Done)
+        else frame
+        for frame in frames
+        if isinstance(frame, Start | Done)
+    ]
