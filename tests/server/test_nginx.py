@@ -13,7 +13,8 @@ from websockets.asyncio.client import connect
 from tests.programs import need
 from tests.server.serving import HELLO, event_stream, generate, request, say, serving, until_end
 
-MANUAL = re.search(r"```nginx\n(.*?)```", (Path(__file__).parents[2] / "docs/http.md").read_text(), re.S)[1]
+PAGE = Path(__file__).parents[2] / "docs/operations.md"
+MANUAL = re.search(r"```nginx\n(.*?)```", PAGE.read_text(), re.S)[1]
 BARE = "location / { proxy_pass http://127.0.0.1:8000; }"
 
 
