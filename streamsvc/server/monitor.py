@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from streamsvc.pipeline import Pipeline
@@ -19,7 +21,23 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("streamsvc.requests")
 
 _PREFIX = "streamsvc:"  # what follows it is vLLM's name, where vLLM has the same measure
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3.5, 5, 7.5)]
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3.5, 5, 7.5)]
+
+
+class _Durations(Collector):
+    """A histogram for one thread. prometheus-client's own takes two locks and a scan, for every token."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = _PREFIX + name, meaning
+        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(self._counts), strict=True)
+        yield HistogramMetricFamily(self._name, self._meaning, list(buckets), self._sum)
 
 
 class Monitor(Collector):
@@ -29,9 +47,9 @@ class Monitor(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            buckets = [round(bound, 4) for bound in _SECONDS]
-            return Histogram(_PREFIX + name, meaning, buckets=buckets, registry=registry)
+        def histogram(name: str, meaning: str) -> _Durations:
+            registry.register(durations := _Durations(name, meaning))
+            return durations
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(_PREFIX + name, meaning, labels, registry=registry)

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from struct import pack
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -21,6 +22,8 @@ from streamsvc.server.turns import Turns
 
 if TYPE_CHECKING:
     from streamsvc.server.app import App
+
+_TEXT, _BINARY = 0x81, 0x82  # with the bit of a final fragment
 
 
 class Session(ABC):
@@ -60,17 +63,23 @@ class Session(ABC):
 
     def _send_now(self, frames: Iterable[object]) -> bool:
         """Says whether there is room for more."""
-        protocol, transport = self._socket.protocol, self._socket.transport
-        if protocol.state is not State.OPEN or transport.is_closing():
+        transport = self._socket.transport
+        if self._socket.protocol.state is not State.OPEN or transport.is_closing():
             return False  # `run` is about to end every request
-        for frame in frames:
-            (protocol.send_binary if self._binary else protocol.send_text)(self._encode(frame))
-        transport.write(b"".join(protocol.data_to_send()))
+        opcode = _BINARY if self._binary else _TEXT
+        transport.write(b"".join([_framed(opcode, self._encode(frame)) for frame in frames]))
         return not self._socket.paused
 
     async def _send(self, frame: object) -> None:
         with suppress(ConnectionClosed):  # `run` sees it too, and ends every request
             await self._socket.send(self._encode(frame), text=not self._binary)
+
+
+def _framed(opcode: int, data: bytes) -> bytes:
+    """RFC 6455, with no mask or extension. Framing by websockets takes a tenth of a frame's time."""
+    if (size := len(data)) < 126:
+        return b"%c%c%b" % (opcode, size, data)
+    return (pack("!BBH", opcode, 126, size) if size < 2**16 else pack("!BBQ", opcode, 127, size)) + data
 
 
 def bad_frame(problem: str) -> RequestError:

@@ -6,7 +6,7 @@ from contextlib import aclosing
 import msgspec
 
 from streamsvc.generation import Generation
-from streamsvc.protocol.frames import Error, Frame
+from streamsvc.protocol.frames import Content, Error, Frame
 from streamsvc.protocol.openai import Completion, error_body
 from streamsvc.protocol.request import Json
 from streamsvc.server.http import Response, Streamed, Write
@@ -40,9 +40,17 @@ async def frames(generation: Generation, write: Write) -> Events:
 
 async def chunks(generation: Generation, completion: Completion, write: Write) -> Events:
     """OpenAI's stream. One that fails has an error in place of its finish reason and `[DONE]`."""
-    async with aclosing(generation.batches(lambda batch: write(_data(completion.chunks(batch))))) as batches:
+    before, _, after = _data(completion.chunks([Content("", 0, "*")])).rpartition(b'"*"')
+    plain = not generation.request.logprobs
+
+    def encoded(batch: list[Frame]) -> bytes:
+        if plain and len(batch) == 1 and isinstance(frame := batch[0], Content):  # as nearly all are
+            return before + _json(frame.text) + after
+        return _data(completion.chunks(batch))
+
+    async with aclosing(generation.batches(lambda batch: write(encoded(batch)))) as batches:
         async for batch in batches:
-            yield _data(completion.chunks(batch))
+            yield encoded(batch)
     yield _data([error_body(generation.error)]) if generation.error else b"data: [DONE]\n\n"
 
 

@@ -94,6 +94,7 @@ async def test_metrics():
         metrics = await Server(f"127.0.0.1:{server.port}", 0).metrics()
     expected = {
         "time_to_first_token_seconds_count": 1,
+        "time_to_first_token_seconds_bucket 750.0": 1,
         "inter_token_latency_seconds_count": usage.completion_tokens - 1,
         "prompt_tokens_total": usage.prompt_tokens,
         "generation_tokens_total": usage.completion_tokens,

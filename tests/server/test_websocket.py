@@ -213,3 +213,15 @@ async def test_the_client_skips_what_it_does_not_know_and_reports_a_lost_connect
                 await client.chat(HELLO)
     with pytest.raises(ConnectionError, match="can't connect"):
         await Client(url).__aenter__()
+
+
+@pytest.mark.parametrize("subprotocols", [None, ["streamsvc.v1.msgpack"]])
+async def test_deltas_of_every_length_class_are_framed(subprotocols):
+    decode = msgspec.msgpack.decode if subprotocols else json.loads
+    async with serving("", hold=True) as server, connect(server.url, subprotocols=subprotocols) as socket:
+        await socket.send(generate())
+        await socket.recv()
+        (receive,) = server.backend.running.values()
+        for length in (*range(70, 100), *range(65480, 65510, 3)):
+            receive(Output([64] * length))
+            assert decode(await socket.recv())["text"] == "a" * length
