@@ -152,4 +152,5 @@ async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[En
             await engine.close(shutting_down())
     finally:
         process.kill()  # it holds nothing that needs saving
-        await asyncio.to_thread(process.wait)  # a hung driver can put that off
+        while process.poll() is None:  # noqa: ASYNC110 (no thread can wait for us in `atexit`)
+            await asyncio.sleep(0.01)

@@ -63,9 +63,9 @@ def frames_of(family, prompt, chunks, reason="length"):
 
 
 def anonymous(value):
-    """A reply or frame without its random call ids."""
+    """A reply or frame without its ids, which differ from run to run."""
     if hasattr(value, "tool_calls"):
-        return replace(value, tool_calls=[replace(call, id="") for call in value.tool_calls])
+        return replace(value, id="", tool_calls=[replace(call, id="") for call in value.tool_calls])
     return replace(value, call_id="") if isinstance(value, ToolCall) else value
 
 

@@ -25,11 +25,10 @@ class Talk:
         messages = (before.messages if before else []) + added
         self.body = self.request | request | {"messages": [first, *messages[1:]] if first else messages}
         generation = await self.pipeline.accept(self.body, past=before)
-        thinking = generation._parser.thinking and "⟦<think>⟧" not in marked
-        backend.script = self.family.ids(
-            "⟦</think>⟧" * thinking + marked.replace("⟦<think>⟧", "", generation._parser.thinking),
-            by_letter=True,
-        )
+        if generation._parser.thinking:  # the prompt has opened the reasoning
+            opener, closer = THINK[self.family.format].split("{}")
+            marked = marked.removeprefix(opener) if marked.startswith(opener) else closer + marked
+        backend.script = self.family.ids(marked, by_letter=True)
         self.reply = await generation.reply()
         self.prompt, self.past = backend.jobs[-1].prompt, generation.past(self.reply.message)
         kept = bool(before and before.ids) and self.prompt[: len(before.ids)] == before.ids
@@ -64,9 +63,8 @@ async def test_a_tool_loop_keeps_every_id_and_encodes_only_what_is_new(family, t
         assert await talk.turn(talk.results(text), talk.calling("Again." * bool(thinking)))
         fresh = family.marked(await talk.afresh())
         assert fresh.endswith(talk.added) and text.strip()[:2] in talk.added
-        assert talk.added.count(f"⟦{CALL_STOP[family.format]}⟧") == 1 + (
-            "im_end" in CALL_STOP[family.format] or family.format == "llama3"
-        )
+        stop = f"⟦{CALL_STOP[family.format]}⟧"
+        assert talk.added.startswith(stop) and not fresh.removesuffix(talk.added).endswith(stop)
 
 
 @with_tools
