@@ -33,14 +33,14 @@ class Traffic:
     """Where one pipeline's requests stand."""
 
     def __init__(self) -> None:
-        self.encoding = 0
+        self.encoding: set[object] = set()
         self.waiting: set[Generation] = set()  # for their first token
         self.running: set[Generation] = set()
         self.open: set[Generation] = set()  # those, and any whose last frames are still to be read
 
     @property
     def queued(self) -> int:
-        return self.encoding + len(self.waiting)
+        return len(self.encoding) + len(self.waiting)
 
 
 class Generation:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -37,10 +38,11 @@ class Pipeline:
         self.traffic = Traffic()
         self.max_queue: int | None = None
         self._draining = False
+        self._threads = ThreadPoolExecutor(thread_name_prefix="encoder")
 
     async def prompt(self, body: Any) -> Prompt:
         """Off the event loop, since a long prompt takes a tenth of a second and more."""
-        return await self._in_turn(self._prompt, body, max(limits.COUNTED_TOKENS, self.backend.max_model_len))
+        return await self.in_turn(self._prompt, body, max(limits.COUNTED_TOKENS, self.backend.max_model_len))
 
     async def accept(
         self, body: Any, id: str = "", watcher: Watcher | None = None, past: Past | None = None
@@ -48,7 +50,7 @@ class Pipeline:
         """Check and encode a request. Nothing is generated until its frames are read."""
         self.check_health()
         try:
-            prompt, job = await self._in_turn(self._prepare, body, past)
+            prompt, job = await self.in_turn(self._prepare, body, past)
         except asyncio.CancelledError:
             if watcher:
                 watcher.failed("disconnected", None)
@@ -75,15 +77,16 @@ class Pipeline:
             problem = f"unknown model {name[:100]!r}: the one served is {self.name!r}"
             raise RequestError(problem, code="model_not_found", param="model", status=404)
 
-    async def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run work on a request in a thread. It holds a place in the queue, even once its client has left."""
         if self.max_queue and self.traffic.queued >= self.max_queue:
             problem = f"the queue is full: {self.max_queue:,} requests are waiting (--max-queue)"
             raise RequestError(problem, code="queue_full", status=429)
-        self.traffic.encoding += 1
+        self.traffic.encoding.add(future := self._threads.submit(work, *arguments))
         try:
-            return await asyncio.to_thread(work, *arguments)
+            return await asyncio.wrap_future(future)
         finally:
-            self.traffic.encoding -= 1
+            future.add_done_callback(self.traffic.encoding.discard)
 
     async def _quiet(self, seconds: float) -> None:
         with suppress(TimeoutError):

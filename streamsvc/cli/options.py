@@ -37,6 +37,13 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _key(text: str) -> str:
+    """A file of secrets often ends in a line break."""
+    if text and not (text.strip() and text.strip().isprintable()):
+        raise argparse.ArgumentTypeError("a key is one line of printable characters")
+    return text.strip()
+
+
 def _add_serving(parser: argparse.ArgumentParser) -> None:
     def group(title: str) -> Callable[..., None]:
         arguments = parser.add_argument_group(title)
@@ -76,7 +83,7 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     add = group("another server as the engine")
     add("--upstream", "URL", "a vLLM, SGLang or llama.cpp server")
     add("--upstream-kind", None, "which of them", choices=get_args(UpstreamKind), default="auto")
-    add("--upstream-api-key", "KEY", "default: $STREAMSVC_UPSTREAM_API_KEY")
+    add("--upstream-api-key", "KEY", "default: $STREAMSVC_UPSTREAM_API_KEY", type=_key)
     add("--upstream-timeout", "SECONDS", "its longest silence", type=_seconds, default=DEFAULT_TIMEOUT)
     parser.set_defaults(upstream_api_key=os.environ.get("STREAMSVC_UPSTREAM_API_KEY"))
 
@@ -100,6 +107,7 @@ def parser() -> argparse.ArgumentParser:
     key.add_argument(
         "--api-key",
         metavar="KEY",
+        type=_key,
         default=os.environ.get("STREAMSVC_API_KEY"),
         help="default: $STREAMSVC_API_KEY",
     )

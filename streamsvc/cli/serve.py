@@ -3,24 +3,21 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
-from queue import SimpleQueue
 
 import uvloop
 
+from streamsvc.cli.background_log import background_log
 from streamsvc.engine.messages import EngineOptions
 from streamsvc.engine.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
-from streamsvc.server.monitor import request_log
 from streamsvc.server.port import listen, tls_context
 from streamsvc.server.routes import STREAM
 from streamsvc.service import ServiceOptions, open_pipeline
@@ -36,9 +33,10 @@ def run(args: Namespace) -> None:
     upstream = UpstreamOptions.given(
         args.upstream, args.upstream_kind, args.upstream_api_key, args.upstream_timeout
     )
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading, don't wait for a download's thread
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop_at_once)  # while loading, don't wait for a download's thread
     _open_more_files(args.max_connections)
-    with _request_log():
+    with background_log():
         uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine, upstream)))
 
 
@@ -63,7 +61,7 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
 
         await asked_to_stop.wait()
         for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)  # a second one ends this process, and with it the engine
+            asyncio.get_running_loop().add_signal_handler(number, _stop_at_once, number)
         if count := len(pipeline.traffic.open):
             log.info("Waiting up to %g s for %d requests; Ctrl-C stops at once", args.drain_timeout, count)
         await pipeline.drain(args.drain_timeout)
@@ -76,18 +74,9 @@ def _open_more_files(connections: int) -> None:
         log.warning("Warning: the system allows %d open files, which is less than --max-connections", most)
 
 
-@contextmanager
-def _request_log() -> Iterator[None]:
-    """A thread writes it, so that a paused terminal or a full pipe doesn't stall every stream."""
-    lines: SimpleQueue[logging.LogRecord] = SimpleQueue()
-    request_log.addHandler(QueueHandler(lines))
-    request_log.propagate = False
-    writer = QueueListener(lines, logging.StreamHandler())
-    writer.start()
-    try:
-        yield
-    finally:
-        writer.stop()
+def _stop_at_once(number: int, *_: object) -> None:
+    """The engine follows. A signal's default action would do, but a container's first process has none."""
+    os._exit(128 + number)
 
 
 def _command() -> str:

@@ -1,6 +1,8 @@
 """What a client may use. Each is far above real use, and docs/operations.md has them in a table."""
 
 REQUEST_BYTES = 16 * 2**20  # of a body or a frame
+PUNCTUATION = 2**20  # commas and opening brackets in JSON: a quick bound on its values, and so on its cost
+HEADER_BYTES = 2**16
 DEPTH = 100  # well within what a recursive template can take
 MESSAGES = 10_000
 ITEMS = 30_000  # in the Responses API, where a message may be three

@@ -11,7 +11,8 @@ class Past(Struct, frozen=True):
     variables: Json = {}  # the template's
     ids: list[int] = []  # the prompt's and the reply's, to its stop id; none if it didn't end on one
     instructed: bool = False  # the first message is `instructions`, which each request gives anew
+    pending: list[Json] = []  # what warm-ups have added since
 
     @property
     def inherited(self) -> list[Json]:
-        return self.messages[self.instructed :]
+        return self.messages[self.instructed :] + self.pending

@@ -24,6 +24,11 @@ def load_json(data: str | bytes) -> Any:
 
 
 def decode_json(data: str | bytes) -> Any:
+    if len(data) > (most := limits.PUNCTUATION):
+        marks: Any = ",[{" if isinstance(data, str) else b",[{"
+        if sum(map(data.count, marks)) > most:
+            problem = f"the request has more than {most:,} commas and opening brackets"
+            raise RequestError(problem, code="request_too_large", status=413)
     try:
         return load_json(data)
     except ValueError as error:

@@ -14,7 +14,6 @@ from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.openai import error_body
 from streamsvc.protocol.past import Past
 from streamsvc.protocol.request import Json
-from streamsvc.protocol.responses.create import Create
 from streamsvc.protocol.text import well_formed
 from streamsvc.server.http import Head
 from streamsvc.server.responses import Exchange
@@ -49,7 +48,7 @@ class LaneSession(Session):
                 case "response.create":
                     self._create(event, name)
                 case "response.interrupt":
-                    await self._send(self._interrupt(event))
+                    await self._send(self._interrupt(event, name))
                 case "response.steer":
                     await self._send(_declined(event, name))
                 case _:
@@ -70,11 +69,10 @@ class LaneSession(Session):
         async with lane.turn, self._seats:
             trace = self._app.trace(self._head, lane.name or "")
             try:
-                create = await asyncio.to_thread(Create, body)
                 exchange = await Exchange.accept(
-                    self._app.ready_pipeline(), self._turns, create, trace, lane.name
+                    self._app.ready_pipeline(), self._turns, body, trace, lane.name
                 )
-                exchange.on_end = partial(self._keep, lane, exchange.generation.id, create.fields.store)
+                exchange.on_end = partial(self._keep, lane, exchange.generation.id, exchange.store)
                 await self._stream(exchange)
             except Exception as failure:
                 await self._send(_error(trace.refusal(failure), lane.name))
@@ -98,13 +96,13 @@ class LaneSession(Session):
         lane.unstored = None if store else id
         self._turns.keep(id, past)
 
-    def _interrupt(self, event: Json) -> Json:
+    def _interrupt(self, event: Json, lane: str | None) -> Json:
         id = well_formed(str(event.get("response_id")))
         if exchange := self._running.get(id):
             exchange.generation.cancel()
             return exchange.events.event("interrupt.accepted", response_id=id)
         error = RequestError("no response with this id is running", code="response_not_found")
-        return {"type": "response.interrupt.failed", "response_id": id} | error_body(error)
+        return _in_lane({"type": "response.interrupt.failed", "response_id": id} | error_body(error), lane)
 
 
 def _lane_name(event: Json) -> str | None:

@@ -17,7 +17,8 @@ from streamsvc.protocol import limits
 from streamsvc.protocol.errors import LoadError
 from streamsvc.protocol.frames import JSON, MSGPACK
 from streamsvc.server.app import App
-from streamsvc.server.http import Head, HttpConnection
+from streamsvc.server.http import Head
+from streamsvc.server.http_connection import HttpConnection
 
 _CLOSE_SECONDS = 2
 _UNSENT_BYTES = 2**16

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -19,19 +19,21 @@ from streamsvc.protocol.responses.items import messages_of
 from streamsvc.server.monitor import Trace
 from streamsvc.server.turns import Turns
 
-_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_PARAMS = {"messages": "input", "response_format": "text.format", "verbosity": "text.verbosity"}
 
 
 class Exchange:
-    def __init__(self, create: Create, messages: list[Json], generation: Generation, events: Events) -> None:
-        self._fields, self._messages = create.fields, messages
-        self.generation, self.events = generation, events
+    def __init__(self, create: Create, parent: Past | None, generation: Generation, events: Events) -> None:
+        self._fields, self._input, self._parent = create.fields, create.input, parent
+        self.generation, self.events, self.store = generation, events, create.fields.store
         self.on_end: Callable[[Past], None] | None = None  # called before the last event is sent
 
     @classmethod
     async def accept(
-        cls, pipeline: Pipeline, turns: Turns, create: Create, trace: Trace, lane: str | None = None
+        cls, pipeline: Pipeline, turns: Turns, body: Any, trace: Trace, lane: str | None = None
     ) -> Self:
+        pipeline.check_health()
+        create = await pipeline.in_turn(Create, body)
         past = turns.find(create.fields.previous_response_id)
         messages, id = create.messages(past.inherited if past else []), f"resp_{secrets.token_hex(24)}"
         try:
@@ -39,9 +41,7 @@ class Exchange:
         except RequestError as error:
             error.param = _PARAMS.get(error.param or "", error.param)
             raise
-        return cls(
-            create, messages, generation, Events(id, pipeline.name, generation.request, create.echo(), lane)
-        )
+        return cls(create, past, generation, Events(id, pipeline.name, generation.request, create, lane))
 
     async def batches(
         self, send: Callable[[list[Json]], bool] | None = None
@@ -65,14 +65,15 @@ class Exchange:
         ended = isinstance(frames[-1], Done)
         events = list(self.events.of(frames if self._fields.generate else _without_output(frames)))
         if ended and self.on_end:
-            self.on_end(replace(self._past(), instructed=bool(self._fields.instructions)))
+            self.on_end(self._past())
         return events
 
     def _past(self) -> Past:
         if not self._fields.generate:
-            return Past(self._messages)
+            parent = self._parent or Past([])
+            return replace(parent, pending=parent.pending + self._input)
         (reply,) = messages_of(self.events.output) or [{"role": "assistant", "content": ""}]
-        return self.generation.past(reply)
+        return replace(self.generation.past(reply), instructed=bool(self._fields.instructions))
 
 
 def _without_output(frames: list[Frame]) -> list[Frame]:

@@ -1,6 +1,5 @@
 """What the port offers. Each route is a thin translation over the pipeline."""
 
-import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -12,7 +11,6 @@ from streamsvc.generation import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.openai import Completion
 from streamsvc.protocol.request import Json
-from streamsvc.protocol.responses.create import Create
 from streamsvc.protocol.text import decode_json
 from streamsvc.server import resumable, sse
 from streamsvc.server.http import Handling, Head, Response, json_response
@@ -77,7 +75,7 @@ async def _tokenize(call: Call) -> Response:
     prompt, vocabulary = await pipeline.prompt(decode_json(call.body)), pipeline.codec.vocabulary
     counted: Json = {"count": len(prompt.ids), "tokens": prompt.ids}
     if prompt.request.return_token_strs:
-        counted["token_strs"] = list(map(vocabulary.show, prompt.ids))
+        counted["token_strs"] = await pipeline.in_turn(list, map(vocabulary.show, prompt.ids))
         counted["control"] = [id in vocabulary.control_ids for id in prompt.ids]
     return json_response(counted)
 
@@ -112,9 +110,9 @@ async def _chat_completion(call: Call) -> Response:
 
 
 async def _response(call: Call) -> Response:
-    create, turns = await asyncio.to_thread(Create, decode_json(call.body)), call.app.turns
-    exchange = await Exchange.accept(call.app.ready_pipeline(), turns, create, call.trace)
-    if create.fields.store:
+    turns = call.app.turns
+    exchange = await Exchange.accept(call.app.ready_pipeline(), turns, decode_json(call.body), call.trace)
+    if exchange.store:
         exchange.on_end = partial(turns.keep, exchange.generation.id)
     if exchange.generation.request.stream:
         return sse.response(partial(sse.response_events, exchange))

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 
 import httpx
 import msgspec
@@ -15,6 +16,7 @@ from streamsvc.protocol import limits
 from streamsvc.protocol.frames import MSGPACK
 from streamsvc.server.app import App
 from tests.families import tool, user
+from tests.fuzz import post
 from tests.server.serving import HELLO, eventually, generate, request, serving, until_end
 
 PATH = "/v1/chat/completions"
@@ -139,3 +141,42 @@ async def test_a_stalled_reader_is_ended_and_holds_up_no_other(monkeypatch, rout
         ] == "a" * 5000
         await eventually(lambda: not server.backend.running)
         assert (await stalled).error == "slow_reader"
+
+
+async def test_too_many_values_are_refused_before_they_are_parsed():
+    async with serving() as server, connect(server.url) as socket:
+        status, reply = await request(server, "POST", PATH, {"messages": HELLO, "metadata": [[]] * 2**19})
+        await socket.send(generate(metadata=[[]] * 2**19))
+        assert (await until_end(socket))[0]["message"] == reply["error"]["message"]
+    assert (status, "1,048,576 commas" in reply["error"]["message"]) == (413, True)
+
+
+async def test_headers_have_one_limit_on_both_protocols():
+    async with serving() as server:
+        await (await connect(server.url, additional_headers={"Cookie": "a" * 60_000})).close()
+        status, reply = await request(server, "GET", "/health", headers={"Cookie": "a" * 70_000})
+    assert (status, "65,536 bytes" in reply["error"]["message"]) == (431, True)
+
+
+async def test_work_for_a_client_that_left_keeps_its_place_in_the_queue():
+    async with serving() as server:
+        pipeline, begun, release = server.app.pipeline, threading.Event(), threading.Event()
+        pipeline.max_queue = 1
+        left = asyncio.create_task(pipeline.in_turn(lambda: begun.set() or release.wait(20)))
+        await eventually(begun.is_set)
+        left.cancel()
+        assert (await request(server, "POST", "/v1/responses", {"input": "Hi"}))[0] == 429
+        release.set()
+        await eventually(lambda: not pipeline.traffic.queued)
+
+
+async def test_a_stray_line_break_after_a_body_hides_no_hang_up():
+    async with serving("", hold=True) as server:
+        _, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writer.write(post(PATH, {"messages": HELLO}))
+        await eventually(lambda: server.backend.running)
+        writer.write(b"\r\n")
+        await asyncio.sleep(0.05)
+        writer.close()
+        await eventually(lambda: not server.backend.running)
+    assert len(server.backend.jobs) == 1

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import ssl
 import subprocess
 
@@ -11,6 +12,8 @@ from websockets.asyncio.client import connect
 
 from loadtest.servers import Server
 from streamsvc import Client, LoadError
+from streamsvc.cli.background_log import background_log
+from streamsvc.cli.options import parser
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from streamsvc.server.port import listen, tls_context
@@ -126,3 +129,24 @@ async def test_each_request_gets_one_line_with_its_id_and_no_text(caplog):
     assert endings == ["stop", "stop", "model_not_found", "disconnected"]
     assert (entries[0]["id"], entries[3]["id"][-4:]) == (response.headers["x-request-id"], "/a\n\x1b")
     assert all(line.isprintable() and "private" not in line and url[-12:] not in line for line in lines)
+
+
+def test_a_log_that_nobody_reads_blocks_nothing_and_says_what_it_dropped():
+    reading, writing = os.pipe()
+    with background_log(writing), os.fdopen(reading) as log:
+        for _ in range(15_000):
+            logging.error("a" * 99)
+        assert all(log.readline() == "a" * 99 + "\n" for _ in range(9000))
+        logging.error("last")
+        *kept, warning = iter(log.readline, "last\n")
+    os.close(writing)
+    assert warning.startswith(f"Warning: {6000 - len(kept)} lines were dropped")
+
+
+def test_a_key_may_end_in_a_line_break(monkeypatch):
+    monkeypatch.setenv("STREAMSVC_API_KEY", "a\r\n")
+    monkeypatch.setenv("STREAMSVC_UPSTREAM_API_KEY", "b\n")
+    args = parser().parse_args(["serve", "m"])
+    assert (args.api_key, args.upstream_api_key) == ("a", "b")
+    with pytest.raises(SystemExit):
+        parser().parse_args(["serve", "m", "--api-key", "\n"])

@@ -331,3 +331,61 @@ async def test_an_engine_failure_is_never_a_finish():
         receive(RequestError("gone", code="engine_failed"))
         response = (await link.until())[-1]["response"]
     assert (response["status"], response["error"]["message"]) == ("failed", "engine_failed: gone")
+
+
+async def test_a_namespaces_functions_are_called_and_resent_by_their_own_names():
+    space = {"type": "namespace", "name": "mcp", "description": "Outdoors.", "tools": [TOOL]}
+    fields = {
+        "tools": [space],
+        "tool_choice": {"type": "allowed_tools", "tools": [TOOL | {"namespace": "mcp"}]},
+    }
+    async with linked(calling("mcp__get_weather", city="Oslo") + END) as link:
+        (made,) = (await link.create(input="Hi", **fields))["output"]
+        answer = {"type": "function_call_output", "call_id": made["call_id"], "output": "fine"}
+        await link.create(input=[user("Hi"), made, answer], **fields)
+    assert (made["namespace"], made["name"], made["status"]) == ("mcp", "get_weather", "completed")
+    prompt = FAMILY.marked(link.jobs[1].prompt)
+    assert (prompt.count("mcp__get_weather"), prompt.count("Outdoors.")) == (2, 1)
+
+
+async def test_allowing_only_skipped_tools_fails_nothing():
+    search = {"type": "web_search"}
+    async with linked() as link:
+        choice = {"type": "allowed_tools", "tools": [search]}
+        assert (await link.create(input="Hi", tools=[search, TOOL], tool_choice=choice))[
+            "status"
+        ] == "completed"
+
+
+async def test_a_warm_up_within_a_chain_keeps_the_ids():
+    async with linked() as link:
+        link.server.backend.script = FAMILY.ids(TWO_CALLS, by_letter=True)
+        first = await link.create(input="Hi", tools=[TOOL], instructions="Be kind.")
+        results = [
+            {"type": "function_call_output", "call_id": c["call_id"], "output": "a"}
+            for c in first["output"][1:]
+        ]
+        fields = {"tools": [TOOL], "instructions": "Be kind."}
+        warm = await link.create(input=results, previous_response_id=first["id"], generate=False, **fields)
+        await link.create(previous_response_id=warm["id"], **fields)
+    assert is_exact(link.jobs) and link.jobs[2].prompt == link.jobs[1].prompt
+
+
+@pytest.mark.parametrize("chunk", [1, 999])
+async def test_a_messages_logprobs_spell_its_text(chunk):
+    async with linked(f"⟦<think>⟧\nwxé\n⟦</think>⟧\n\nwxé{calling(city='Oslo')}{END}", chunk=chunk) as link:
+        (part,) = (await link.create(input="Hi", tools=[TOOL], top_logprobs=1))["output"][1]["content"]
+    assert (
+        bytes(byte for token in part["logprobs"] for byte in token["bytes"]).decode() == part["text"] == "wxé"
+    )
+
+
+async def test_an_interrupt_lets_no_half_call_out_as_text():
+    async with linked('Pre⟦<tool_call>⟧\n{"na', hold=True, chunk=99) as link:
+        await link.send(input="Hi", tools=[TOOL])
+        id = (await link.until("response.output_text.delta"))[0]["response"]["id"]
+        await link.send("response.interrupt", response_id=id)
+        assert [event["type"] for event in await link.until()] == [
+            "response.interrupt.accepted",
+            "response.incomplete",
+        ]

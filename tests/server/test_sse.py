@@ -7,7 +7,7 @@ from websockets.asyncio.client import connect
 
 from streamsvc import RequestError
 from streamsvc.engine.backend import Output
-from streamsvc.server import http
+from streamsvc.server import http_connection
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from streamsvc.server.resumable import Bounds
@@ -50,7 +50,7 @@ async def test_events_are_the_websockets_frames_and_text_cannot_forge_one():
 
 @pytest.mark.parametrize("path", ["/v1/stream", "/v1/chat/completions"])
 async def test_a_silent_stream_gets_comments_and_a_failure_is_no_finish(path, monkeypatch):
-    monkeypatch.setattr(http, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(http_connection, "KEEP_ALIVE_SECONDS", 0.01)
     async with (
         serving("", hold=True) as server,
         event_stream(server, "POST", path, BODY | {"stream": True}) as response,

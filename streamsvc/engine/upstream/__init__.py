@@ -39,7 +39,7 @@ class UpstreamOptions:
     ) -> "UpstreamOptions | None":
         if url is None and (kind, timeout) != ("auto", DEFAULT_TIMEOUT):
             raise LoadError("--upstream-kind and --upstream-timeout need --upstream")
-        return None if url is None else cls(url, kind, api_key, timeout)
+        return None if url is None else cls(url, kind, api_key and api_key.strip(), timeout)
 
     @property
     def root(self) -> str:

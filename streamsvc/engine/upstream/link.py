@@ -98,7 +98,8 @@ class Link:
                     raise reported(await _error_of(response), response.status)
                 yield response
         except aiohttp.SocketTimeoutError:
-            problem = f"the upstream engine was silent for {silence:g} s; see --upstream-timeout"
+            advice = "; see --upstream-timeout" if silence == self._silence else ""
+            problem = f"the upstream engine was silent for {silence:g} s{advice}"
             raise UpstreamError(problem, code="upstream_timeout", status=504) from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise unavailable("can't be reached") from error  # only the cause names the address

@@ -1,25 +1,20 @@
 """The body that creates a response, as our request. Fields that both have pass through."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, checked, given_fields
 from streamsvc.protocol.responses.items import messages_of
+from streamsvc.protocol.responses.tools import Tools
 
 _LACKING = "background", "conversation", "prompt", "moderation", "messages"
-_FUNCTION_FIELDS = "name", "description", "parameters", "strict"
 
 
 class _Text(Struct, frozen=True):
     format: Json | None = None
     verbosity: str | None = None
-
-
-class _Allowed(Struct, frozen=True):
-    tools: list[Json]
-    mode: Literal["auto", "required"] = "auto"
 
 
 class _Fields(Struct, frozen=True):
@@ -44,7 +39,7 @@ class Create:
             raise RequestError(f"`{name}` is not supported{advice}", code="unsupported_parameter", param=name)
         self.fields = fields = checked(given, _Fields, strict=False)
         self._rest = {name: value for name, value in given.items() if name not in _Fields.__struct_fields__}
-        self._functions = [tool for tool in fields.tools if tool.get("type") == "function"]
+        self.tools = Tools(fields.tools)
         self.input = messages_of(
             [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
         )
@@ -60,8 +55,8 @@ class Create:
         if format and format.get("type") == "json_schema":
             format = {"type": "json_schema", "json_schema": format}
         ours = {
-            "tools": list(map(_function, self._functions)),
-            "tool_choice": _tool_choice(fields.tool_choice),
+            "tools": self.tools.functions,
+            "tool_choice": self.tools.choice(fields.tool_choice),
             "response_format": format,
             "verbosity": fields.text.verbosity,
             "max_tokens": fields.max_output_tokens,
@@ -76,37 +71,19 @@ class Create:
 
     def echo(self) -> Json:
         """What a response repeats of its request."""
-        fields = self.fields
-        skipped = [tool for tool in fields.tools if tool.get("type") != "function"]
+        fields, choice = self.fields, self.fields.tool_choice
+        format = fields.text.format or {"type": "text"}
+        if format.get("type") == "json_schema":  # clients' types need what we can do without
+            format = {"name": "response"} | format
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = {"mode": "auto"} | choice
         return {
             "instructions": fields.instructions or None,
             "previous_response_id": fields.previous_response_id,
             "max_output_tokens": fields.max_output_tokens,
             "metadata": fields.metadata,
-            "text": {"format": fields.text.format or {"type": "text"}},
-            "tool_choice": fields.tool_choice,
-            "tools": self._functions,
-            "skipped_tools": [{"type": tool.get("type"), "name": tool.get("name")} for tool in skipped],
+            "text": {"format": format},
+            "tool_choice": choice,
+            "tools": self.tools.used,
+            "skipped_tools": self.tools.skipped,
         }
-
-
-def _function(tool: Json) -> Json:
-    if "function" in tool:
-        problem = "on this route a tool's `name` and `parameters` stand beside its `type`, not in `function`"
-        raise RequestError(problem, param="tools")
-    function = {name: tool[name] for name in _FUNCTION_FIELDS if tool.get(name) is not None}
-    return {"type": "function", "function": function}
-
-
-def _tool_choice(choice: str | Json) -> str | Json:
-    match choice:
-        case str():
-            return choice
-        case {"type": "function", "name": name}:
-            return {"type": "function", "function": {"name": name}}
-        case {"type": "allowed_tools"}:
-            allowed = checked(choice, _Allowed, "tool_choice")
-            tools = [_tool_choice(tool) for tool in allowed.tools if tool.get("type") == "function"]
-            return {"type": "allowed_tools", "allowed_tools": {"mode": allowed.mode, "tools": tools}}
-    problem = "`tool_choice` can ask only for a function, by its `name`"
-    raise RequestError(problem, code="unsupported_parameter", param="tool_choice")

@@ -2,9 +2,10 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 from typing import Literal
 
 from streamsvc.protocol.errors import RequestError
@@ -22,6 +23,7 @@ from streamsvc.protocol.frames import (
 )
 from streamsvc.protocol.openai import token_logprobs
 from streamsvc.protocol.request import Json, Request
+from streamsvc.protocol.responses.create import Create
 
 _Kind = Literal["reasoning", "message", "function_call"]
 
@@ -53,17 +55,21 @@ class _Item:
 
 
 class Events:
-    def __init__(self, id: str, model: str, request: Request, echo: Json, lane: str | None) -> None:
+    def __init__(self, id: str, model: str, request: Request, create: Create, lane: str | None) -> None:
         self.output: list[Json] = []
-        self.response: Json = echo | {"id": id, "object": "response", "created_at": int(time.time())}
+        self.response: Json = create.echo() | {"id": id, "object": "response", "created_at": int(time.time())}
         self.response |= {"model": model, "parallel_tool_calls": request.parallel_tool_calls}
         self.response |= {"temperature": request.temperature, "top_p": request.top_p}
         self.response |= dict.fromkeys(("error", "incomplete_details", "usage"))
         self._lane, self._numbers = {"stream_id": lane} if lane else {}, count()
+        self._members = create.tools.members
         self._open: _Item | None = None
         self._logprobs: list[Json] = []  # they wait for the delta that has their text
 
-    def of(self, frames: Iterable[Frame]) -> Iterator[Json]:
+    def of(self, frames: list[Frame]) -> Iterator[Json]:
+        match frames:
+            case [*_, Done(finish_reason="cancelled")]:  # an interrupt discards the item that it cuts
+                self._open, frames = None, [frame for frame in frames if isinstance(frame, Start | Done)]
         for frame in frames:
             match frame:
                 case Content(text=text):
@@ -73,7 +79,9 @@ class Events:
                 case ToolArgs(text=text):
                     yield from self._delta("function_call", text)
                 case ToolCall(call_id=id, name=name):
-                    yield from self._begin("function_call", call_id=id, name=name)
+                    yield from self._begin(
+                        "function_call", call_id=id, **self._members.get(name, {"name": name})
+                    )
                 case ToolEnd():
                     yield from self._close(whole=True)
                 case Logprobs(tokens=tokens):
@@ -101,11 +109,23 @@ class Events:
             yield from self._begin(kind, **head)
         item = self._open
         assert item
-        logprobs, self._logprobs = self._logprobs, []
+        scored = {"logprobs": self._tokens_of(text, first=not item.texts)} if kind == "message" else {}
         item.texts.append(text)
-        item.logprobs += logprobs
-        scored = {"logprobs": logprobs} if kind == "message" else {}
+        item.logprobs += scored.get("logprobs", ())
         yield self.event(f"{_STREAMS[kind]}.delta", **item.place, delta=text, **scored)
+
+    def _tokens_of(self, text: str, *, first: bool) -> list[Json]:
+        """Among those that wait are the tokens of reasoning, markers and calls, before it and after."""
+        waiting, spelt = self._logprobs, text.encode()
+        if not waiting:
+            return []
+        data = b"".join(bytes(token["bytes"]) for token in waiting)
+        at = data.rfind(spelt) if first else data.find(spelt)
+        start, end = (at * first, at + len(spelt)) if at >= 0 else (0, len(data))
+        ends = list(accumulate(len(token["bytes"]) for token in waiting))
+        low, high = bisect_right(ends, start), bisect_left(ends, end) + 1
+        self._logprobs = waiting[high:]
+        return waiting[low:high]
 
     def _begin(self, kind: _Kind, **head: object) -> Iterator[Json]:
         yield from self._close()
@@ -137,8 +157,6 @@ class Events:
         yield self.event("output_item.done", output_index=item.place["output_index"], item=closed)
 
     def _end(self, reason: str, usage: Usage) -> Iterator[Json]:
-        if reason == "cancelled":  # an interrupt discards the item that it cuts
-            self._open = None
         yield from self._close(whole=False if reason == "length" else None)
         self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, Part, checked, text_of
+from streamsvc.protocol.responses.tools import qualified
 
 
 class _Message(Struct):
@@ -21,6 +22,7 @@ class _Call(Struct):
     call_id: str
     name: str
     arguments: Any = None
+    namespace: str | None = None
 
 
 class _Result(Struct):
@@ -44,15 +46,15 @@ def messages_of(items: list[Json]) -> list[Json]:
                 message = checked(item, _Message, where)
                 text = text_of(message.content, where)
                 if message.role == "assistant":
-                    reply(apart=previous == kind)["content"] += text
+                    _add(reply(apart=previous == kind), "content", text)
                 else:
                     messages.append({"role": message.role, "content": text})
             case "reasoning":
                 if text := text_of(checked(item, _Reasoning, where).content or "", where):
-                    reply()["reasoning_content"] = reply().get("reasoning_content", "") + text
+                    _add(reply(), "reasoning_content", text)
             case "function_call":
                 call = checked(item, _Call, where)
-                function = {"name": call.name, "arguments": call.arguments}
+                function = {"name": qualified(call.name, call.namespace), "arguments": call.arguments}
                 made = {"id": call.call_id, "type": "function", "function": function}
                 reply().setdefault("tool_calls", []).append(made)
             case "function_call_output":
@@ -65,3 +67,9 @@ def messages_of(items: list[Json]) -> list[Json]:
                 raise RequestError(problem, code="unsupported_content", param=where)
         previous = kind
     return messages
+
+
+def _add(message: Json, field: str, text: str) -> None:
+    before = message.get(field, "")
+    run_together = before[-1:].strip() and text[:1].strip()
+    message[field] = before + "\n\n" * bool(run_together) + text
