@@ -14,7 +14,9 @@ WITH_TOKENIZERS = (
     "tests/gpu",
     "tests/server",
     "tests/browser",
+    "tests/upstream",
     "tests/test_enforcement.py::test_random",
+    "tests/test_offline.py::test_offline_websocket",
 )
 
 

@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loadtest.agent import tool_loop
+from loadtest.agent import tool_loop, wrong_stops
+from loadtest.servers import start
 from streamsvc import ChatCodec, Client, fold
 from tests import tiny, trained
 from tests.chat.outputs import summary
@@ -32,15 +33,10 @@ def streamsvc(*arguments, input=""):
 
 @contextmanager
 def served(*arguments):
-    command = [*COMMAND, "serve", *arguments, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            address = re.search(r"ws://127.0.0.1:(\d+)", process.stdout.readline())
-            assert address, process.stderr.read()
-            yield SimpleNamespace(url=address[0], port=int(address[1]), process=process)
-        finally:
-            process.terminate()
-            process.communicate()
+    with start("streamsvc", "serve", *map(str, arguments)) as server:
+        yield SimpleNamespace(
+            url=f"ws://{server.address}", port=int(server.address.split(":")[1]), own=server
+        )
 
 
 @pytest.fixture(scope="module")
@@ -118,8 +114,8 @@ def test_a_request_file_with_a_bom_and_crlf_is_the_same_request(trained_folder, 
     assert ids == ChatCodec(trained_folder).encode(trained.QUESTION).ids
 
 
-async def test_a_chained_tool_loop_prefills_only_what_is_new(server):
-    turns = await tool_loop(f"127.0.0.1:{server.port}", 300, 5, chained=True)
+async def test_a_chained_tool_loop_prefills_only_what_is_new(server, trained_folder):
+    turns = await tool_loop(server.own, wrong_stops(trained_folder), 300, 5, chained=True)
     assert all(0 < turn.prefilled - turn.new <= 16 for turn in turns)
 
 
