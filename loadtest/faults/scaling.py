@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
+from transformers import AutoTokenizer
 
 from loadtest.codec import QUESTION, SAMPLE, TOOLS
 from loadtest.faults.findings import Findings
@@ -25,7 +26,7 @@ Work = Callable[[], object]
 
 MEMORY_CAP = 2 * 2**30
 _MOST_RATIO, _ROUNDS = 15, 7
-_NOISE_BYTES = 2**20
+_NOISE_BYTES = 4 * 2**20  # memory that the allocators already hold hides about this much
 
 
 def _text(size: int) -> str:
@@ -92,10 +93,19 @@ def _cost(work: Work) -> tuple[float, int]:
     return time.process_time() - began, resident("VmHWM") - before
 
 
+def _tokenizers_growth(model: str) -> float:
+    """One that doesn't split text into words merges it all in one heap, which is more than linear."""
+    encode = AutoTokenizer.from_pretrained(model).backend_tokenizer.encode_batch_fast
+    usual, large = (partial(encode, [_text(size)]) for size in (100_000, 1_000_000))
+    return median(_cost(large)[0] / _cost(usual)[0] for _ in range(_ROUNDS))
+
+
 def run(model: str) -> Findings:
     codec, findings = Model.find(model).load_codec(CodecOptions()), Findings()
     gc.freeze()
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    own = _tokenizers_growth(model)
+    findings.figures["the tokenizer alone, on one long text"] = f"{own:.1f} times the time"
     for (name, usual), (_, large) in zip(cases(codec, 100), cases(codec, 1000), strict=True):
         rounds = [(*_cost(usual), *_cost(large)) for _ in range(_ROUNDS)]
         seconds, size, large_seconds, large_size = map(median, zip(*rounds, strict=True))
@@ -104,5 +114,6 @@ def run(model: str) -> Findings:
             f"{slower:.1f} times the time ({large_seconds * 1e3:.0f} ms),"
             f" {bigger:.1f} times the memory ({large_size / 1e6:.0f} MB)"
         )
-        findings.check(max(slower, bigger) <= _MOST_RATIO, f"{name} grows faster than its size")
+        findings.check(slower <= max(_MOST_RATIO, own * 1.2), f"{name}: time grows faster than size")
+        findings.check(bigger <= _MOST_RATIO, f"{name}: memory grows faster than size")
     return findings
