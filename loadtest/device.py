@@ -10,8 +10,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from streamsvc.engine import graphs
-from streamsvc.engine.runner import Runner
+from streamsvc.engine.running import graphs
+from streamsvc.engine.running.runner import Runner
 from streamsvc_kernels.ops import PAGE_SIZE, Ops
 
 

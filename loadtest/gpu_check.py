@@ -18,13 +18,13 @@ import torch
 
 from loadtest.device import copy_bandwidth, kernel_rates, seconds
 from loadtest.shapes import QWEN3, TINY, transformers_model
-from streamsvc.engine.backend import Job, Sampling
-from streamsvc.engine.config import parse_config
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
-from streamsvc.engine.messages import EngineOptions, Progress
-from streamsvc.engine.runner import Runner
+from streamsvc.engine.loading.weights import empty_weights, named_parts
+from streamsvc.engine.models.config import parse_config
+from streamsvc.engine.running.runner import Runner
 from streamsvc.engine.startup import build_engine
-from streamsvc.engine.weights import empty_weights, named_parts
 
 TESTS = [
     "tests/gpu/test_kernels.py",

@@ -12,7 +12,7 @@ import uvloop
 
 from loadtest.pace import steps
 from loadtest.servers import SMOLLM
-from streamsvc.engine.backend import Job, Output, Receiver
+from streamsvc.backends.interface import Job, Output, Receiver
 from streamsvc.model import CodecOptions, Model
 from streamsvc.pipeline import Pipeline
 from streamsvc.server.app import App

@@ -5,9 +5,9 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
 
+from streamsvc.backends.interface import Backend, Job, Output
 from streamsvc.chat.history import continued
 from streamsvc.chat.parser import Parser
-from streamsvc.engine.backend import Backend, Job, Output
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, internal_error
 from streamsvc.protocol.frames import Done, Error, FinishReason, Frame, Usage

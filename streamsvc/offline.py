@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar, overload
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from streamsvc.engine.messages import ENGINE_TIMEOUT, Device, DType, EngineOptions
-from streamsvc.engine.upstream import DEFAULT_TIMEOUT, UpstreamKind, UpstreamOptions
+from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType, EngineOptions
+from streamsvc.backends.upstream import DEFAULT_TIMEOUT, UpstreamKind, UpstreamOptions
 from streamsvc.generation import Generation
 from streamsvc.model import CodecOptions
 from streamsvc.protocol.errors import RequestError

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from streamsvc.backends.interface import Backend, Job, Sampling
 from streamsvc.chat.codec import Codec
 from streamsvc.chat.parser import Prompt
-from streamsvc.engine.backend import Backend, Job, Sampling
 from streamsvc.generation import Generation, Traffic, Watcher
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, shutting_down

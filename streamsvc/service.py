@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from streamsvc.backends.interface import Backend
+from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.backends.local.supervisor import supervise
+from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.chat.codec import Codec
-from streamsvc.engine.backend import Backend
-from streamsvc.engine.config import check_runnable
-from streamsvc.engine.messages import EngineOptions
-from streamsvc.engine.supervisor import supervise
-from streamsvc.engine.upstream import UpstreamOptions
+from streamsvc.engine.models.config import check_runnable
 from streamsvc.model import CodecOptions, Model
 from streamsvc.pipeline import Pipeline
 from streamsvc.protocol.errors import LoadError
@@ -65,7 +65,7 @@ async def _local(model: Model, options: ServiceOptions) -> AsyncIterator[tuple[C
 async def _remote(
     model: Model, options: ServiceOptions, upstream: UpstreamOptions
 ) -> AsyncIterator[tuple[Codec, Backend]]:
-    from streamsvc.engine.upstream.backend import open_upstream  # its HTTP client is slow to import
+    from streamsvc.backends.upstream.backend import open_upstream  # its HTTP client is slow to import
 
     codec = await asyncio.to_thread(model.load_codec, options.codec)
     table = codec.token_table()

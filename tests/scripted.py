@@ -2,7 +2,7 @@
 
 import asyncio
 
-from streamsvc.engine.backend import Output
+from streamsvc.backends.interface import Output
 
 
 class ScriptedBackend:

@@ -7,8 +7,8 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from streamsvc import LLM
-from streamsvc.engine.backend import Job, Sampling
-from streamsvc.engine.guide import grammar_tokenizer
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc.engine.running.grammar import grammar_tokenizer
 from tests.chat.guided import Guided
 from tests.chat.test_constraints import SMALL, WORD, check_calls, closed, json_schema, strict, with_tools
 from tests.engine.checkpoints import engine_over, load_runner

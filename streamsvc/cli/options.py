@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, get_args
 
-from streamsvc.engine.messages import ENGINE_TIMEOUT, Device, DType
-from streamsvc.engine.upstream import DEFAULT_TIMEOUT, UpstreamKind
+from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType
+from streamsvc.backends.upstream import DEFAULT_TIMEOUT, UpstreamKind
 from streamsvc.protocol import limits
 from streamsvc.protocol.openai import ReasoningField
 

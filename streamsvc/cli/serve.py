@@ -12,9 +12,9 @@ from pathlib import Path
 
 import uvloop
 
+from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.cli.background_log import background_log
-from streamsvc.engine.messages import EngineOptions
-from streamsvc.engine.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions
 from streamsvc.server.access import Access
 from streamsvc.server.app import App

@@ -7,11 +7,11 @@ from typing import Generic, Protocol, TypeVar
 
 from llguidance import LLTokenizer
 
-from streamsvc.engine.backend import Job, Output
-from streamsvc.engine.guide import GrammarError, Guide
-from streamsvc.engine.pacing import Pacer
-from streamsvc.engine.sampler import Draw, Pending
-from streamsvc.engine.scheduler import Plan, Scheduler
+from streamsvc.backends.interface import Job, Output
+from streamsvc.engine.running.grammar import GrammarError, Guide
+from streamsvc.engine.running.sampler import Draw, Pending
+from streamsvc.engine.scheduling.pacing import Pacer
+from streamsvc.engine.scheduling.scheduler import Plan, Scheduler
 
 Results = dict[int, Output | str]  # by job. Text says why its grammar failed.
 

@@ -4,17 +4,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streamsvc.engine import graphs, machine, selfcheck
-from streamsvc.engine.backend import Job
-from streamsvc.engine.config import ModelConfig, Uncovered, read_config
+from streamsvc.backends.interface import Job
+from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
-from streamsvc.engine.decoder import Decoder
-from streamsvc.engine.machine import Report
-from streamsvc.engine.messages import EngineOptions, Progress
-from streamsvc.engine.pacing import Pacer
-from streamsvc.engine.runner import Runner
-from streamsvc.engine.scheduler import Scheduler
-from streamsvc.engine.weights import Weights, load_weights
+from streamsvc.engine.loading import machine
+from streamsvc.engine.loading.machine import Report
+from streamsvc.engine.loading.weights import Weights, load_weights
+from streamsvc.engine.models.config import ModelConfig, Uncovered, read_config
+from streamsvc.engine.models.llama import Decoder
+from streamsvc.engine.running import graphs, selfcheck
+from streamsvc.engine.running.runner import Runner
+from streamsvc.engine.scheduling.pacing import Pacer
+from streamsvc.engine.scheduling.scheduler import Scheduler
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels import reference
 
@@ -42,7 +43,7 @@ def load_engine(folder: Path, options: EngineOptions, report: Report) -> Engine[
         dtype = machine.pick_dtype(options, config.dtype, device)
         report(machine.loading(device, dtype))
         return build_engine(config, load_weights(folder, config, dtype, device), options, report)
-    from streamsvc.engine.general.startup import load_general_engine  # transformers takes seconds to import
+    from streamsvc.engine.fallback.startup import load_general_engine  # transformers takes seconds to import
 
     return load_general_engine(folder, options, report)
 
@@ -76,7 +77,7 @@ def build_engine(
 def _cpu_runner(
     config: ModelConfig, weights: Weights, pages: int, max_len: int, seats: int, report: Report
 ) -> Runner:
-    from streamsvc.engine.cpu_runner import CpuRunner  # each device imports only its own compiler
+    from streamsvc.engine.running.cpu_runner import CpuRunner  # each device imports only its own compiler
     from streamsvc_kernels import cpu
 
     report(Progress("Warming up (the first start compiles the CPU kernels)"))

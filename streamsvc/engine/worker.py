@@ -16,9 +16,7 @@ from typing import Any
 import msgspec
 import torch
 
-from streamsvc.engine.core import Engine, Launcher
-from streamsvc.engine.guide import grammar_tokenizer
-from streamsvc.engine.messages import (
+from streamsvc.backends.local.messages import (
     HEADER,
     HEARTBEAT_SECONDS,
     Abort,
@@ -32,6 +30,8 @@ from streamsvc.engine.messages import (
     Submit,
     pack,
 )
+from streamsvc.engine.core import Engine, Launcher
+from streamsvc.engine.running.grammar import grammar_tokenizer
 from streamsvc.engine.startup import load_engine
 from streamsvc.protocol.errors import LoadError
 

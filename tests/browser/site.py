@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import uvloop
 
-from streamsvc.engine.backend import Output
+from streamsvc.backends.interface import Output
 from streamsvc.protocol.errors import RequestError
 from streamsvc.server.app import App
 from streamsvc.server.port import listen

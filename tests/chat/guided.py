@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from streamsvc.engine.guide import Guide, grammar_tokenizer
+from streamsvc.engine.running.grammar import Guide, grammar_tokenizer
 from streamsvc.protocol.request import parse_request
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from streamsvc.engine.backend import Output
+from streamsvc.backends.interface import Output
 from streamsvc.pipeline import Pipeline
 from tests.chat.outputs import CALL, CALLERS, STOP, THINK, answer
 from tests.families import FORMATS, WITHOUT_TOOLS, only, result, system, tool, user

@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from streamsvc.engine.backend import Job, Sampling
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.engine.core import Engine
-from streamsvc.engine.messages import EngineOptions
 from streamsvc.engine.startup import load_engine
 
 VOCAB = 203  # like the sizes below, no multiple of a vector's width

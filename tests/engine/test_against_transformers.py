@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from streamsvc.engine.backend import Sampling
-from streamsvc.engine.decoder import Decoder
-from streamsvc.engine.runner import Runner
+from streamsvc.backends.interface import Sampling
+from streamsvc.engine.models.llama import Decoder
+from streamsvc.engine.running.runner import Runner
 from streamsvc_kernels import reference
 from tests.engine.checkpoints import (
     ARCHITECTURES,

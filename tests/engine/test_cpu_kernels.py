@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from streamsvc.engine.backend import Job, Sampling
+from streamsvc.backends.interface import Job, Sampling
 from streamsvc_kernels import cpu, panels, reference
 from tests.engine.checkpoints import engine_over, load_runner, write_checkpoint
 

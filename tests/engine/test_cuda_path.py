@@ -9,11 +9,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from loadtest.shapes import QWEN3
 from streamsvc import LoadError
-from streamsvc.engine.config import parse_config
-from streamsvc.engine.decoder import Decoder
-from streamsvc.engine.runner import Runner, batch_buckets
+from streamsvc.engine.loading.weights import empty_weights
+from streamsvc.engine.models.config import parse_config
+from streamsvc.engine.models.llama import Decoder
+from streamsvc.engine.running.runner import Runner, batch_buckets
 from streamsvc.engine.startup import checked_runner
-from streamsvc.engine.weights import empty_weights
 from streamsvc_kernels import reference
 from tests.engine.checkpoints import load_runner, write_checkpoint
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from streamsvc import LoadError
-from streamsvc.engine.backend import Job, Sampling
-from streamsvc.engine.general.probe import find_footprint
-from streamsvc.engine.general.runner import GeneralRunner
-from streamsvc.engine.messages import EngineOptions
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.engine.fallback.probe import find_footprint
+from streamsvc.engine.fallback.runner import GeneralRunner
 from streamsvc.engine.startup import load_engine
 from tests.engine.checkpoints import VOCAB, engine_over, greedy, load_runner, run
 from tests.engine.general_checkpoints import CONFIGS, write_general

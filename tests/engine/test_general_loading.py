@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers.utils import is_accelerate_available
 
 from streamsvc import LoadError
-from streamsvc.engine.backend import Job
-from streamsvc.engine.messages import EngineOptions
-from streamsvc.engine.process import start_engine
+from streamsvc.backends.interface import Job
+from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.backends.local.process import start_engine
 from streamsvc.engine.startup import load_engine
 from streamsvc.protocol.constraint import TokenTable
 from tests.engine.checkpoints import VOCAB, engine_over, greedy, load_runner, run, write_checkpoint

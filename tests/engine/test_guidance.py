@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from streamsvc.engine.backend import Job, Sampling
-from streamsvc.engine.guide import grammar_tokenizer
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc.engine.running.grammar import grammar_tokenizer
 from streamsvc.protocol.constraint import Constraint, Cutoff, TokenTable
 from tests.engine.checkpoints import VOCAB, engine_over, load_runner, write_checkpoint
 

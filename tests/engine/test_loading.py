@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from streamsvc import LoadError
-from streamsvc.engine.config import Uncovered, check_runnable, parse_config, read_config
-from streamsvc.engine.messages import EngineOptions
+from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.engine.loading.weights import load_weights
+from streamsvc.engine.models.config import Uncovered, check_runnable, parse_config, read_config
 from streamsvc.engine.startup import load_engine
-from streamsvc.engine.weights import load_weights
 from tests.engine.checkpoints import write_checkpoint
 
 CONFIG = {

@@ -1,6 +1,6 @@
 import pytest
 
-from streamsvc.engine.memory import free_bytes
+from streamsvc.engine.loading.memory import free_bytes
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from streamsvc.engine.backend import Sampling
+from streamsvc.backends.interface import Sampling
 from streamsvc_kernels import cpu, reference
 from streamsvc_kernels.ops import SamplingState
 from tests.engine.checkpoints import engine_over, load_runner, run, write_checkpoint

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from streamsvc.engine.backend import Job, Output
+from streamsvc.backends.interface import Job, Output
+from streamsvc.backends.local.messages import Step, pack, unpack_events
 from streamsvc.engine.core import Engine
-from streamsvc.engine.messages import Step, pack, unpack_events
-from streamsvc.engine.pacing import Pacer
-from streamsvc.engine.sampler import Pending
-from streamsvc.engine.scheduler import Scheduler
+from streamsvc.engine.running.sampler import Pending
+from streamsvc.engine.scheduling.pacing import Pacer
+from streamsvc.engine.scheduling.scheduler import Scheduler
 
 
 def following(tokens):

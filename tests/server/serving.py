@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import httpx
 
-from streamsvc.engine.backend import Output
+from streamsvc.backends.interface import Output
 from streamsvc.pipeline import Pipeline
 from streamsvc.server.app import App
 from streamsvc.server.port import listen

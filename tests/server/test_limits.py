@@ -10,8 +10,8 @@ from websockets.exceptions import ConnectionClosed
 
 from loadtest.faults.visitors import Visitor
 from streamsvc import Client, RequestError
+from streamsvc.backends.interface import Output
 from streamsvc.chat.standins import StandIns
-from streamsvc.engine.backend import Output
 from streamsvc.protocol import limits
 from streamsvc.protocol.frames import MSGPACK
 from streamsvc.server.app import App

@@ -6,7 +6,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from streamsvc import RequestError
-from streamsvc.engine.backend import Output
+from streamsvc.backends.interface import Output
 from streamsvc.server import http_connection
 from streamsvc.server.access import Access
 from streamsvc.server.app import App

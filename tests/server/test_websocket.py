@@ -8,7 +8,7 @@ from websockets.asyncio.server import serve
 from websockets.exceptions import InvalidStatus
 
 from streamsvc import Client, Done, RequestError, Start, Usage
-from streamsvc.engine.backend import Output, Sampling
+from streamsvc.backends.interface import Output, Sampling
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from tests.server.serving import HELLO, eventually, generate, request, serving, until_end

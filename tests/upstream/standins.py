@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 from llguidance import LLMatcher, grammar_from
 
-from streamsvc.engine.messages import EngineOptions
-from streamsvc.engine.upstream import UpstreamOptions
+from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.model import CodecOptions
 from streamsvc.service import ServiceOptions, open_pipeline
 from tests.families import Family

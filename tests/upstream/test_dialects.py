@@ -17,8 +17,8 @@ HI = Family("tiny-qwen3").ids("Hi")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("streamsvc.engine.upstream.backend.RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr("streamsvc.engine.upstream.backend.WATCH_SECONDS", 0.01)
+    monkeypatch.setattr("streamsvc.backends.upstream.backend.RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr("streamsvc.backends.upstream.backend.WATCH_SECONDS", 0.01)
 
 
 async def chat(pipeline, **fields):

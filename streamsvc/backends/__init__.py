@@ -1,0 +1,1 @@
+"""What turns ids into ids for the pipeline: our own engine's process, or another server. No tensors."""

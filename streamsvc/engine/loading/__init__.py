@@ -1,0 +1,1 @@
+"""Reads a checkpoint's weights, and fits them and the cache to the machine."""

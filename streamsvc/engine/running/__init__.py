@@ -1,0 +1,1 @@
+"""Runs a planned step on a device: the forward pass, then sampling."""
