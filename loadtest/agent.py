@@ -20,7 +20,7 @@ from loadtest.workloads import prose
 from streamsvc import ChatCodec
 from streamsvc.chat.samples import CALL, QUESTION, RESULT
 from streamsvc.protocol.request import Json
-from streamsvc_kernels.ops import PAGE_SIZE
+from streamsvc_kernels.constants import PAGE_SIZE
 
 _WAITED = "time_to_first_token_seconds_sum"
 _PLACE = {"type": "string", "pattern": "^[a-z ]{20,40}$"}

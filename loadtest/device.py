@@ -10,9 +10,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from streamsvc.engine.running import graphs
-from streamsvc.engine.running.runner import Runner
-from streamsvc_kernels.ops import PAGE_SIZE, Ops
+from streamsvc.engine.running import cuda_graphs
+from streamsvc.engine.running.tensor_runner import TensorRunner
+from streamsvc_kernels.constants import PAGE_SIZE
+from streamsvc_kernels.ops import Ops
 
 
 def seconds(work: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
@@ -33,12 +34,13 @@ def copy_bandwidth(device: torch.device, size: int) -> float:
     return 2 * size / seconds(partial(target.copy_, source), device)
 
 
-def kernel_rates(runner: Runner, size: int) -> dict[str, tuple[float, float]]:
+def kernel_rates(runner: TensorRunner, size: int) -> dict[str, tuple[float, float]]:
     """Each operation's seconds in one decode step of the runner's current rows, and its bytes a second.
 
     All of an operation's calls are replayed together, so that no layer finds its data in a cache.
     """
-    ops, device = runner.decoder.ops, runner.cache.device
+    ops = runner.ops
+    device = runner.model.device
     calls: dict[str, list[Callable[[], object]]] = defaultdict(list)
     moved: dict[str, int] = defaultdict(int)
 
@@ -49,15 +51,15 @@ def kernel_rates(runner: Runner, size: int) -> dict[str, tuple[float, float]]:
         return result
 
     names = (name for name in vars(Ops) if not name.startswith("_"))
-    runner.decoder.ops = cast(Ops, SimpleNamespace(**{name: partial(recording, name) for name in names}))
+    runner.ops = cast(Ops[Tensor], SimpleNamespace(**{name: partial(recording, name) for name in names}))
     runner.decode_step(size)
-    runner.decoder.ops = ops
+    runner.ops = ops
 
     rates = {}
     for name, recorded in calls.items():
         replay: Callable[[], object] = partial(_call_each, recorded)
         if device.type == "cuda":
-            replay = graphs.capture({(size, "whole"): replay})[size, "whole"]
+            replay = cuda_graphs.capture({(size, "whole"): replay})[size, "whole"]
         rates[name] = (taken := seconds(replay, device)), moved[name] / taken
     return rates
 
@@ -70,10 +72,13 @@ def _call_each(calls: list[Callable[[], object]]) -> None:
 def _bytes_moved(name: str, args: tuple[Any, ...], result: Tensor | None) -> int:
     """What the operation can't avoid reading or writing."""
     match name, args:
-        case "decode_attention", (q, keys, _, _, lengths, *_):
-            return int(2 * q.nbytes + 2 * lengths.sum().item() * keys[0].nbytes // PAGE_SIZE)
+        case "attention", (q, cache, sequences):
+            token_bytes = 2 * cache.keys[0].nbytes // PAGE_SIZE
+            return int(2 * q.nbytes + sequences.lengths.sum().item() * token_bytes)
+        case "linear", (x, weight, _) if result is not None:
+            return int(x.nbytes + weight.codes.nbytes + result.nbytes)
         case "rope_and_store", (qkv, *_):
             return int(2 * qkv.nbytes)
-        case "add_rms_norm", (x, *_):
-            return int(4 * x.nbytes)
+        case "add_rms_norm", (_, residual, *_):
+            return int(4 * residual.nbytes)
     return sum(tensor.nbytes for tensor in (*args, result) if isinstance(tensor, Tensor))

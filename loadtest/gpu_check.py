@@ -17,19 +17,23 @@ from typing import Any, NamedTuple
 import torch
 
 from loadtest.device import copy_bandwidth, kernel_rates, seconds
-from loadtest.shapes import QWEN3, TINY, transformers_model
+from loadtest.shapes import QWEN3, TINY, RandomCheckpoint, transformers_model
 from streamsvc.backends.interface import Job, Sampling
 from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
-from streamsvc.engine.loading.weights import empty_weights, named_parts
-from streamsvc.engine.models.config import parse_config
-from streamsvc.engine.running.runner import Runner
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models import build_model, parse_config
+from streamsvc.engine.models.interface import Model
+from streamsvc.engine.running.tensor_runner import TensorRunner
 from streamsvc.engine.startup import build_engine
+from streamsvc_kernels import reference
+from streamsvc_kernels.matrix import Layout
 
 TESTS = [
     "tests/gpu/test_kernels.py",
     "tests/engine/test_against_transformers.py",
-    "tests/engine/test_general.py",
+    "tests/engine/test_fallback.py",
     "tests/engine/test_guidance.py",
     "tests/engine/test_sampling.py",
     "tests/test_end_to_end.py",
@@ -72,9 +76,21 @@ def _prompts(count: int, length: int) -> list[list[int]]:
     return [random.choices(range(1000), k=length) for _ in range(count)]
 
 
-def _run(
-    engine: Engine[Runner], prompts: list[list[int]], tokens: int, sampling: Sampling = GREEDY
-) -> Timing:
+def _engine_for(model: Model) -> Engine:
+    """A rehearsal runs the card's runner too, over the reference operations."""
+    if model.device.type == "cuda":
+        return build_engine(model, EngineOptions(), _report)
+    capacity = Capacity(max_running=max(REHEARSAL.batches), pages=64, max_len=model.max_len)
+    runner = TensorRunner(model, reference, model.allocate_caches(capacity.pages), capacity)
+    return Engine(runner, token_budget=model.max_len, overlap=True)
+
+
+def _runner_of(engine: Engine) -> TensorRunner:
+    assert isinstance(engine.runner, TensorRunner)
+    return engine.runner
+
+
+def _run(engine: Engine, prompts: list[list[int]], tokens: int, sampling: Sampling = GREEDY) -> Timing:
     """It leaves the runner's rows as they were half-way, which is a step of the mean cost."""
     for id, prompt in enumerate(prompts):
         engine.add(id, Job(prompt, tokens, sampling=sampling))
@@ -82,25 +98,28 @@ def _run(
     while unanswered:
         unanswered -= engine.step().keys()
     prefilled = last = time.perf_counter()
-    halfway = engine.runner.rows.clone()
+    rows = _runner_of(engine).rows
+    halfway = rows.clone()
     while engine.busy:
         if len(engine.step()) == len(prompts):  # the batch thins out at its end
             steps, last = steps + 1, time.perf_counter()
             if steps == tokens // 2:
-                halfway.copy_(engine.runner.rows)
-    engine.runner.rows.copy_(halfway)
+                halfway.copy_(rows)
+    rows.copy_(halfway)
     return Timing(prefilled - start, (last - prefilled) / max(steps, 1), time.perf_counter() - start)
 
 
 @torch.inference_mode()
 def _measure(name: str, shape: dict[str, Any], scale: Scale, bandwidth: float) -> float:
     """Print an engine's figures. Return its tokens a second for the largest batch, prefill included."""
-    config, start = parse_config(shape), time.perf_counter()
-    weights, size = empty_weights(config, torch.bfloat16, scale.device), 0
-    for key, part in named_parts(config, weights):
-        part.normal_(float("norm" in key), 0.02)
-        size += part.nbytes * (config.tied_embeddings or "embed" not in key)
-    engine = build_engine(config, weights, EngineOptions(max_model_len=2 * scale.long_prompt), _report)
+    start = time.perf_counter()
+    checkpoint = RandomCheckpoint(scale.device)
+    weights = WeightReader(checkpoint, torch.bfloat16, scale.device, Layout.ROWS)
+    engine = _engine_for(build_model(parse_config(shape), weights, max_len=2 * scale.long_prompt))
+    runner = _runner_of(engine)
+    size = sum(checkpoint.bytes_by_name.values())
+    if not shape["tie_word_embeddings"]:  # a step reads only its own tokens' rows of the embedding
+        size -= checkpoint.bytes_by_name["model.embed_tokens.weight"]
     print(f"{name}: ready in {time.perf_counter() - start:.0f} s, {size / 1e9:.1f} GB read a step")
     prefill = min(_run(engine, _prompts(1, scale.long_prompt), 1).first_tokens for _ in range(2))
     print(f"  prefill of {scale.long_prompt}: {scale.long_prompt / prefill:,.0f} tokens/s")
@@ -108,13 +127,13 @@ def _measure(name: str, shape: dict[str, Any], scale: Scale, bandwidth: float) -
     for batch in scale.batches:
         filtered = _run(engine, _prompts(batch, scale.tokens), scale.tokens, FILTERED).step
         _, step, total = _run(engine, _prompts(batch, scale.tokens), scale.tokens)
-        graph = seconds(engine.runner.steps[batch, "whole"], scale.device)
-        eager = seconds(partial(engine.runner.decode_step, batch), scale.device)
+        graph = seconds(runner.steps[batch, "whole"], scale.device)
+        eager = seconds(partial(runner.decode_step, batch), scale.device)
         print(f"  batch {batch}: {step * 1e3:.2f} ms a step, {batch / step:,.0f} tokens/s")
         print(
             f"    top-k and top-p {filtered * 1e3:.2f} ms; graph {graph * 1e3:.2f}, eager {eager * 1e3:.2f}"
         )
-        for operation, (taken, rate) in kernel_rates(engine.runner, batch).items():
+        for operation, (taken, rate) in kernel_rates(runner, batch).items():
             print(f"    {operation:17}{taken * 1e3:7.3f} ms {rate / 1e9:7,.0f} GB/s")
         _verdict("under 5% idle between steps", f"{max(1 - graph / step, 0):.1%}", graph / step > 0.95)
         if batch == 1 and name != "0.6B":

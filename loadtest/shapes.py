@@ -30,6 +30,21 @@ QWEN3 = {
 TINY = _QWEN3 | dict(zip(_SIZES, (64, 128, 2, 8, True), strict=True)) | {"vocab_size": 1024, "head_dim": 16}
 
 
+class RandomCheckpoint:
+    """Has whichever tensor it is asked for, made on the device."""
+
+    names = ()
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.bytes_by_name: dict[str, int] = {}
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        self.bytes_by_name[name] = tensor.nbytes
+        return tensor.normal_(mean=1.0 if "norm" in name else 0.0, std=0.02)
+
+
 def transformers_model(shape: dict[str, Any], device: torch.device, **options: Any) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 

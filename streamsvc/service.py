@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from streamsvc.backends.interface import Backend
 from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.backends.local.process import check_before_download
 from streamsvc.backends.local.supervisor import supervise
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.chat.codec import Codec
-from streamsvc.engine.models.config import check_runnable
 from streamsvc.model import CodecOptions, Model
 from streamsvc.pipeline import Pipeline
 from streamsvc.protocol.errors import LoadError
@@ -50,9 +50,9 @@ async def open_pipeline(options: ServiceOptions) -> AsyncIterator[Pipeline]:
 
 @asynccontextmanager
 async def _local(model: Model, options: ServiceOptions) -> AsyncIterator[tuple[Codec, Backend]]:
-    check_runnable(model.folder, options.engine)  # before gigabytes are downloaded
     codec = None
     if not model.has_weights():
+        await asyncio.to_thread(check_before_download, model.folder, options.engine)
         codec = await asyncio.to_thread(model.load_codec, options.codec)
         await asyncio.to_thread(model.fetch_weights)
     async with supervise(model.folder, options.engine) as engine:

@@ -19,7 +19,7 @@ from streamsvc import ChatCodec, Client, fold
 from tests import tiny, trained
 from tests.chat.outputs import summary
 from tests.engine.checkpoints import greedy
-from tests.engine.general_checkpoints import write_general
+from tests.engine.fallback_checkpoints import write_fallback
 from tests.server.serving import fetch
 
 COMMAND = [sys.executable, "-m", "streamsvc"]
@@ -135,9 +135,9 @@ async def test_smollm_through_the_socket_equals_transformers_and_forges_no_turn(
     assert f"user\n{pasted}<|im_end|>" in tokenizer.decode(tokens)
 
 
-async def test_the_general_path_serves_several_requests_with_transformers_ids(tmp_path):
+async def test_the_fallback_path_serves_several_requests_with_transformers_ids(tmp_path):
     tokenizer = tiny.write_family(tmp_path, "qwen3-xml")
-    model = write_general(tmp_path, "qwen3_5_text", vocab_size=len(tokenizer))
+    model = write_fallback(tmp_path, "qwen3_5_text", vocab_size=len(tokenizer))
     chats = [[{"role": "user", "content": "Hello " * count}] for count in (1, 9, 4)]
     with served(tmp_path) as server:
         async with Client(server.url) as client:

@@ -1,4 +1,5 @@
-"""The decoder's operations, three times: `reference` (plain torch), `gpu` (Triton) and `cpu` (Numba).
+"""The operations that models are written against, and their three implementations.
 
-`ops.Ops` is the contract that the three modules share. This package is internal to streamsvc.
+`ops.Ops` is the contract. `reference` implements it in plain torch, `gpu` in Triton, and
+`cpu.recorder` in Numba kernels. This package is internal to streamsvc.
 """

@@ -1,117 +1,111 @@
-"""The contract of the three implementations, and the tensors that they are handed.
+"""The operations that a model's forward pass may use, and the values that they take.
 
 Shapes use T tokens, B sequences, H query heads, G key-value heads, D head size and V vocabulary size.
-One layer's keys (or values) are `[pages, G, PAGE_SIZE, D]`. A token's *slot* is
-`page * PAGE_SIZE + offset`. Slots that were never written may hold anything, NaN included, and the
-entries of a block table past a sequence's last page may name any page. Index tensors are int32.
+Index tensors are int32.
+
+`Rows` is an implementation's type for a value that has one row for each token or sequence of a step.
+It is a tensor where operations run at once, and a placeholder on the CPU, which records them. A model
+can only pass such a value on to another operation, so one forward pass serves every implementation.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-PAGE_SIZE = 16
+from streamsvc_kernels.matrix import Matrix
 
-# The columns of `SamplingState.settings`.
-TEMPERATURE = 0  # 0 is greedy
-TOP_K = 1  # 0 keeps all
-TOP_P = 2
-MIN_P = 3
-PRESENCE_PENALTY = 4
-FREQUENCY_PENALTY = 5
-REPETITION_PENALTY = 6
-ADJUSTED = 7  # 0 where a seat has no penalty and no bias: its `counts` and `bias` are then not read
-SETTINGS = 8
+Rows = TypeVar("Rows")
+
+
+class KVCache(NamedTuple):
+    """One layer's paged keys and values. A token's *slot* is `page * PAGE_SIZE + offset`.
+
+    Slots that were never written may hold anything, NaN included. The order of the elements within a
+    page of keys is the implementation's own.
+    """
+
+    keys: Tensor  # [pages, G, PAGE_SIZE, D]
+    values: Tensor  # the same
+    window: int  # how many tokens a query sees, its own included
+
+
+class Sequences(NamedTuple, Generic[Rows]):
+    """Which sequence each query belongs to. A sequence's queries are its last tokens."""
+
+    block_tables: Rows  # [B, pages]. Entries past a sequence's last page may name any page.
+    lengths: Rows  # [B], this step's tokens included
+    query_starts: Rows  # [B + 1]: sequence b has the queries from `query_starts[b]` to the next start
+    # Triton sizes its launches by these two.
+    decodes: int = 0  # this many sequences come first and have one query each
+    max_query_len: int = 0  # the most queries that one of the others has
+
+
+class SampledRows(NamedTuple, Generic[Rows]):
+    """The tokens of a step whose logits are wanted."""
+
+    indices: Rows
+    sequences: Sequences[Rows]  # as they are when only those tokens are queries
+
+
+class Batch(NamedTuple, Generic[Rows]):
+    """The input of a forward pass: the T new tokens of B sequences."""
+
+    tokens: Rows  # [T]
+    positions: Rows  # [T]
+    slot_mapping: Rows  # [T]: where each token's key and value go
+    sequences: Sequences[Rows]
+    sampled: SampledRows[Rows] | None = None  # None wants the logits of every token
 
 
 class SamplingState(NamedTuple):
-    """What sampling knows of each running request. A request keeps one row, its *seat*, while it runs."""
+    """What sampling knows of each running request. A request's row is its *request index*."""
 
-    settings: Tensor  # [seats, SETTINGS] float32
-    seeds: Tensor  # [seats] int64
-    counts: Tensor  # [seats, V] int32: twice the times generated, plus one if in the prompt
-    bias: Tensor  # [seats, V] float32
-
-
-class Linear(NamedTuple):
-    weight: Tensor  # [..., out, in]
-    bias: Tensor | None  # [..., out]
+    settings: Tensor  # [requests, SETTINGS] float32; `constants` names the columns
+    seeds: Tensor  # [requests] int64
+    counts: Tensor  # [requests, V] int32: twice the times generated, plus one if in the prompt
+    bias: Tensor  # [requests, V] float32
 
 
-class Layers(NamedTuple):
-    """The weights of all decoder layers, stacked along a first dimension."""
+class Ops(Protocol[Rows]):
+    def embed(self, tokens: Rows, table: Matrix) -> Rows:
+        """The row of `table` for each token."""
 
-    attention_norm: Tensor
-    qkv: Linear
-    qk_norm: Tensor | None  # [layers, 2, D]: the queries' weight, then the keys'
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
-
-
-class Ops(Protocol):
-    PACKED: bool  # weights, and each page of keys, are in the layout of `panels`
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Rows, weight: Matrix, bias: Tensor | None) -> Rows:
         """`x @ weight.T + bias`."""
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Add `x` to `residual` in place, and return the RMS norm of the sum."""
+    def select_rows(self, x: Rows, indices: Rows) -> Rows:
+        """`x[indices]`."""
+
+    def add_rms_norm(self, update: Rows | None, residual: Rows, weight: Tensor, eps: float) -> Rows:
+        """Add `update`, if there is one, to `residual` in place. Return the RMS norm of `residual`."""
 
     def rope_and_store(
         self,
-        qkv: Tensor,
+        qkv: Rows,
         qk_norm: Tensor | None,
         eps: float,
-        rotations: Tensor,
-        positions: Tensor,
-        slot_mapping: Tensor,
-        keys: Tensor,
-        values: Tensor,
-    ) -> Tensor:
+        rotations: Tensor | None,
+        positions: Rows,
+        slot_mapping: Rows,
+        cache: KVCache,
+    ) -> Rows:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
-        `qkv` is `[T, (H + 2G) * D]` and the result `[T, H, D]`. `rotations` is `[max positions, D]`
-        float32: D/2 cosines, then D/2 sines.
+        `qkv` is `[T, (H + 2G) * D]`, and the result `[T, H * D]`. `qk_norm` is `[2, D]`: the queries'
+        weight, then the keys'. `rotations` is `[max positions, D]` float32: D/2 cosines, then D/2
+        sines. Where either is None, that stage is left out.
         """
 
-    def decode_attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        block_tables: Tensor,
-        lengths: Tensor,
-        window: int,
-        out: Tensor,
-    ) -> None:
-        """Attend with one query a sequence, `[B, H, D]`, to the last `window` of its `lengths` tokens."""
+    def attention(self, q: Rows, cache: KVCache, sequences: Sequences[Rows]) -> Rows:
+        """Causal attention, from `[T, H * D]` to the same. The queries' own keys are already stored."""
 
-    def prefill_attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        block_tables: Tensor,
-        lengths: Tensor,
-        query_starts: Tensor,
-        max_query_len: int,
-        window: int,
-        out: Tensor,
-    ) -> None:
-        """Attend causally. Rows `query_starts[b]:query_starts[b + 1]` of `q` are sequence b's last tokens.
-
-        Each sees `window` tokens at most, itself included. Their own keys are already stored.
-        """
-
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_mul(self, gate_up: Rows) -> Rows:
         """`silu(gate) * up` of the two halves of `[T, 2 * inner]`."""
 
-    def mask_logits(self, logits: Tensor, masks: Tensor) -> None:
+    def mask_logits(self, logits: Rows, masks: Rows) -> None:
         """Set to -inf each of `[B, V]` whose bit is clear in `[B, ceil(V / 32)]`, the lowest bit first."""
 
-    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
+    def sample(self, logits: Rows, request_indices: Rows, positions: Rows, state: SamplingState) -> Rows:
         """Draw one int32 token for each row of `[B, V]`, and add it to `state.counts`.
 
         The order is penalties, bias, temperature, top-k, top-p, min-p. Equal logits are kept or cut

@@ -4,80 +4,83 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from streamsvc_kernels.ops import PAGE_SIZE, SamplingState
+from streamsvc_kernels.constants import PAGE_SIZE
+from streamsvc_kernels.matrix import Matrix
+from streamsvc_kernels.ops import KVCache, SamplingState, Sequences
 
-PACKED = False
+
+def embed(tokens: Tensor, table: Matrix) -> Tensor:
+    return table.dense().index_select(0, tokens)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight.dense(), bias)
+
+
+def select_rows(x: Tensor, indices: Tensor) -> Tensor:
+    return x.index_select(0, indices)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    residual += x
-    return _rms_norm(residual, weight, eps).to(x.dtype)
+def add_rms_norm(update: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if update is not None:
+        residual += update
+    return _rms_norm(residual, weight, eps).to(residual.dtype)
+
+
+def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+    cos, sin = rotations.chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def rope_and_store(
     qkv: Tensor,
     qk_norm: Tensor | None,
     eps: float,
-    rotations: Tensor,
+    rotations: Tensor | None,
     positions: Tensor,
     slot_mapping: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache: KVCache,
 ) -> Tensor:
-    _, groups, _, size = keys.shape
-    heads = qkv.view(len(qkv), -1, size)
-    q, k, v = heads[:, : -2 * groups], heads[:, -2 * groups : -groups], heads[:, -groups:]
+    _, kv_heads, _, head_size = cache.keys.shape
+    heads = qkv.view(len(qkv), -1, head_size)
+    q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
     if qk_norm is not None:
-        q, k = _rms_norm(q, qk_norm[0], eps), _rms_norm(k, qk_norm[1], eps)
-    cos, sin = rotations[positions, None].chunk(2, dim=-1)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-    pages, offsets = slot_mapping // PAGE_SIZE, slot_mapping % PAGE_SIZE
-    keys[pages, :, offsets] = rotate(k).to(keys.dtype)
-    values[pages, :, offsets] = v.to(values.dtype)
-    return rotate(q).to(qkv.dtype)
-
-
-def decode_attention(
-    q: Tensor, keys: Tensor, values: Tensor, block_tables: Tensor, lengths: Tensor, window: int, out: Tensor
-) -> None:
-    prefill_attention(q, keys, values, block_tables, lengths, torch.arange(len(q) + 1), 1, window, out)
+        q = _rms_norm(q, qk_norm[0], eps)
+        k = _rms_norm(k, qk_norm[1], eps)
+    if rotations is not None:
+        q = _rotate(q, rotations[positions, None])
+        k = _rotate(k, rotations[positions, None])
+    pages = slot_mapping // PAGE_SIZE
+    offsets = slot_mapping % PAGE_SIZE
+    cache.keys[pages, :, offsets] = k.to(cache.keys.dtype)
+    cache.values[pages, :, offsets] = v.to(cache.values.dtype)
+    return q.to(qkv.dtype).flatten(1)
 
 
-def prefill_attention(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    block_tables: Tensor,
-    lengths: Tensor,
-    query_starts: Tensor,
-    max_query_len: int,
-    window: int,
-    out: Tensor,
-) -> None:
-    starts = query_starts.tolist()
-    for table, length, start, end in zip(block_tables, lengths.tolist(), starts, starts[1:], strict=False):
-        seen = torch.arange(length, device=q.device)
-        pages, offsets = table[seen // PAGE_SIZE], seen % PAGE_SIZE
-        distance = seen[start - end :, None] - seen
+def attention(q: Tensor, cache: KVCache, sequences: Sequences[Tensor]) -> Tensor:
+    q = q.unflatten(1, (-1, cache.keys.shape[-1]))  # [T, H, D]
+    out = torch.empty_like(q)
+    starts = sequences.query_starts.tolist()
+    for index, length in enumerate(sequences.lengths.tolist()):
+        start, end = starts[index : index + 2]
+        key_positions = torch.arange(length, device=q.device)
+        query_positions = key_positions[start - end :]
+        pages = sequences.block_tables[index, key_positions // PAGE_SIZE]
+        offsets = key_positions % PAGE_SIZE
+        distance = query_positions[:, None] - key_positions
         out[start:end] = F.scaled_dot_product_attention(
             q[start:end].float().transpose(0, 1),
-            keys[pages, :, offsets].float().transpose(0, 1),
-            values[pages, :, offsets].float().transpose(0, 1),
-            attn_mask=(distance >= 0) & (distance < window),
+            cache.keys[pages, :, offsets].float().transpose(0, 1),
+            cache.values[pages, :, offsets].float().transpose(0, 1),
+            attn_mask=(distance >= 0) & (distance < cache.window),
             enable_gqa=True,
         ).transpose(0, 1)
+    return out.flatten(1)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
@@ -106,14 +109,14 @@ def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     return -torch.log(-torch.log((bits.float() + 0.5) / 2**23))
 
 
-def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
-    temperature, top_k, top_p, min_p, presence, frequency, repetition, adjusted = state.settings[
-        seats
-    ].T.unsqueeze(-1)
-    logits, counts = logits.float(), state.counts[seats]
+def sample(logits: Tensor, request_indices: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
+    settings = state.settings[request_indices].T.unsqueeze(-1)  # each is [B, 1]
+    temperature, top_k, top_p, min_p, presence, frequency, repetition, adjusted = settings
+    logits = logits.float()
+    counts = state.counts[request_indices]
     damped = torch.where(logits > 0, logits / repetition, logits * repetition)
     penalty = frequency * (counts // 2) + presence * (counts > 1)
-    changed = torch.where(counts > 0, damped, logits) - penalty + state.bias[seats]
+    changed = torch.where(counts > 0, damped, logits) - penalty + state.bias[request_indices]
     logits = torch.where(adjusted != 0, changed, logits)
 
     scores = (logits - logits.amax(-1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)
@@ -124,7 +127,7 @@ def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: SamplingStat
     outside = (ranked < kth) | ((mass.cumsum(-1) - mass >= top_p) & (top_p < 1) & (ranked < 0))
     floor = torch.maximum(ranked.masked_fill(outside, 0).amin(-1, keepdim=True), min_p.log())
 
-    noise = gumbel_noise(state.seeds[seats], positions, vocab_size) * (temperature > 0)
+    noise = gumbel_noise(state.seeds[request_indices], positions, vocab_size) * (temperature > 0)
     tokens: Tensor = (scores + noise).masked_fill(scores < floor, -torch.inf).argmax(-1).int()
-    state.counts[seats, tokens] += 2
+    state.counts[request_indices, tokens] += 2
     return tokens

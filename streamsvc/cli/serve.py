@@ -1,7 +1,6 @@
 """`streamsvc serve`."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -15,6 +14,7 @@ import uvloop
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.cli.background_log import background_log
+from streamsvc.heap import settle_after_loading
 from streamsvc.model import CodecOptions
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
@@ -49,7 +49,7 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
         asked_to_stop = asyncio.Event()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
-        gc.freeze()  # or a full collection walks all of transformers between two tokens
+        settle_after_loading()
         pipeline.max_queue, app.pipeline = args.max_queue, pipeline
 
         address = f"[{args.host}]:{port}" if ":" in args.host else f"{args.host}:{port}"

@@ -1,53 +1,41 @@
-"""The engine's loop: schedule, launch, apply."""
+"""The engine's loop. Each step has the scheduler plan a batch, the runner launch it, and reads its tokens."""
 
 import time
 from collections import deque
 from concurrent import futures
-from typing import Generic, Protocol, TypeVar
 
 from llguidance import LLTokenizer
 
 from streamsvc.backends.interface import Job, Output
-from streamsvc.engine.running.grammar import GrammarError, Guide
-from streamsvc.engine.running.sampler import Draw, Pending
+from streamsvc.engine.running.grammar import GrammarError, GrammarMatcher
+from streamsvc.engine.running.interface import PendingTokens, Runner
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.engine.scheduling.scheduler import Plan, Scheduler
 
-Results = dict[int, Output | str]  # by job. Text says why its grammar failed.
+StepResults = dict[int, Output | str]  # by job. Text says why its grammar failed.
+
+_IDLE_WAIT_SECONDS = 0.005  # for a grammar to compile, when there is nothing else to do
 
 
-class Launcher(Protocol):
-    """What the engine asks of a runner."""
-
-    pages: int
-    seats: int
-    max_len: int
-    vocab_size: int
-    shares_pages: bool  # a page holds keys and values, which another prompt can use
-
-    def launch(self, plan: Plan) -> Pending:
-        """Start a whole step."""
-
-    def launch_forward(self, plan: Plan) -> Draw:
-        """Start the first half of a step that draws."""
-
-
-R = TypeVar("R", bound=Launcher)
-
-
-class Engine(Generic[R]):
+class Engine:
     """With `overlap`, a step is launched before the last is read, so the device never waits for Python."""
 
     tokenizer: LLTokenizer  # must be set before a job with a constraint is added
 
-    def __init__(self, runner: R, token_budget: int, *, overlap: bool, pacer: Pacer | None = None) -> None:
-        self.runner, self._pacer = runner, pacer
-        self.scheduler = Scheduler(runner.pages, runner.seats, token_budget, prefix_cache=runner.shares_pages)
-        self._ahead = int(overlap)
-        self._launched: deque[tuple[Plan, Pending]] = deque()
-        self._compiler = futures.ThreadPoolExecutor(1)
-        self._compiling: dict[int, tuple[Job, futures.Future[Guide]]] = {}
-        self._guides: dict[int, Guide] = {}
+    def __init__(
+        self, runner: Runner, token_budget: int, *, overlap: bool, pacer: Pacer | None = None
+    ) -> None:
+        self.runner = runner
+        capacity = runner.capacity
+        self.scheduler = Scheduler(
+            capacity.pages, capacity.max_running, token_budget, prefix_cache=runner.shares_pages
+        )
+        self._pacer = pacer
+        self._overlap = overlap
+        self._launched: deque[tuple[Plan, PendingTokens]] = deque()
+        self._grammar_compiler = futures.ThreadPoolExecutor(1)
+        self._compiling: dict[int, tuple[Job, futures.Future[GrammarMatcher]]] = {}
+        self.matchers: dict[int, GrammarMatcher] = {}  # by job
 
     @property
     def busy(self) -> bool:
@@ -55,65 +43,70 @@ class Engine(Generic[R]):
 
     def add(self, id: int, job: Job) -> None:
         if job.constraint:
-            self._compiling[id] = job, self._compiler.submit(Guide, self.tokenizer, job.constraint)
+            matcher = self._grammar_compiler.submit(GrammarMatcher, self.tokenizer, job.constraint)
+            self._compiling[id] = job, matcher
         else:
             self.scheduler.add(id, job)
 
     def remove(self, id: int) -> None:
         if id in self._compiling:
-            self._compiling.pop(id)[1].cancel()
-        self._guides.pop(id, None)
+            _, matcher = self._compiling.pop(id)
+            matcher.cancel()
+        self.matchers.pop(id, None)
         self.scheduler.remove(id)
 
-    def step(self) -> Results:
+    def step(self) -> StepResults:
         self._admit_compiled()
-        results: Results = {}
-        plan, start = (
-            self.scheduler.schedule(self._pacer.tokens if self._pacer else None),
-            time.perf_counter(),
-        )
-        if any(s.job.constraint or s.job.top_logprobs is not None for s in plan.sampled):
+        plan = self.scheduler.schedule(self._pacer.tokens if self._pacer else None)
+        started = time.perf_counter()
+        results: StepResults = {}
+        if any(sequence.job.constraint or sequence.job.top_logprobs is not None for sequence in plan.sampled):
             # A mask needs the last step's token. It is built while the device runs this step's layers.
-            draw = self.runner.launch_forward(plan)
-            results = self._read() if self._launched else {}
-            self._launched.append((plan, draw(self._masks(plan, results))))
+            launch_sampling = self.runner.launch_forward(plan)
+            if self._launched:
+                results = self._read_oldest()
+            self._launched.append((plan, launch_sampling(self._masks(plan, results))))
         elif plan:
             self._launched.append((plan, self.runner.launch(plan)))
-        if len(self._launched) > (self._ahead if plan else 0):
-            results |= self._read()
+        left_unread = 1 if self._overlap and plan else 0
+        if len(self._launched) > left_unread:
+            results |= self._read_oldest()
         if self._pacer and plan.chunks:
-            self._pacer.observe(plan.tokens, time.perf_counter() - start)
+            self._pacer.observe(plan.tokens, time.perf_counter() - started)
         return results
 
     def _admit_compiled(self) -> None:
+        """Pass jobs whose grammars are ready to the scheduler, in the order of their arrival."""
         while self._compiling:
-            id, (job, guide) = next(iter(self._compiling.items()))
-            if not futures.wait([guide], timeout=0 if self.scheduler.sequences else 0.005).done:
+            id, (job, matcher) = next(iter(self._compiling.items()))
+            timeout = 0 if self.scheduler.sequences else _IDLE_WAIT_SECONDS
+            if not futures.wait([matcher], timeout).done:
                 return
             del self._compiling[id]
-            self._guides[id] = guide.result()
+            self.matchers[id] = matcher.result()
             self.scheduler.add(id, job)
 
-    def _masks(self, plan: Plan, results: Results) -> dict[int, bytes]:
+    def _masks(self, plan: Plan, results: StepResults) -> dict[int, bytes]:
+        """By row. A job whose grammar fails is removed, and its error is added to `results`."""
         masks = {}
         for row, sequence in enumerate(plan.sampled):
             try:
-                if guide := self._guides.get(sequence.id):
-                    masks[row] = guide.mask()
+                if matcher := self.matchers.get(sequence.id):
+                    masks[row] = matcher.mask()
             except GrammarError as error:
                 results[sequence.id] = str(error)
                 self.remove(sequence.id)
         return masks
 
-    def _read(self) -> Results:
+    def _read_oldest(self) -> StepResults:
         plan, pending = self._launched.popleft()
         outputs = self.scheduler.apply(plan, pending.tokens())
         for row, scored in pending.logprobs().items():
             if output := outputs.get(plan.sampled[row].id):
                 output.logprobs = [scored]
-        for id in self._guides.keys() & outputs:
+        for id in self.matchers.keys() & outputs:
             if outputs[id].finish:
-                del self._guides[id]
+                del self.matchers[id]
             else:
-                self._guides[id].advance(*outputs[id].token_ids)
+                self.matchers[id].advance(*outputs[id].token_ids)
         return {**outputs}

@@ -1,124 +1,124 @@
-"""Picks a checkpoint's path. For our own decoder, builds an engine and warms it up."""
+"""Builds an engine for a checkpoint: on the fast path if its config allows, and otherwise on the fallback."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from streamsvc.backends.interface import Job
 from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
-from streamsvc.engine.loading import machine
-from streamsvc.engine.loading.machine import Report
-from streamsvc.engine.loading.weights import Weights, load_weights
-from streamsvc.engine.models.config import ModelConfig, Uncovered, read_config
-from streamsvc.engine.models.llama import Decoder
-from streamsvc.engine.running import graphs, selfcheck
-from streamsvc.engine.running.runner import Runner
+from streamsvc.engine.loading import cache_size
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.loading.checkpoint import SafetensorsCheckpoint, stored_bytes
+from streamsvc.engine.loading.config_file import has_own_code, read_config_file
+from streamsvc.engine.loading.device import DTYPES, check_weights_fit, pick_device, pick_dtype
+from streamsvc.engine.loading.progress import CompileProgress, LoadingBar, Report, loading_label
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models import build_model, parse_config
+from streamsvc.engine.models.config import ModelConfig, NeedsFallback
+from streamsvc.engine.models.interface import Model
+from streamsvc.engine.running import cuda_graphs
+from streamsvc.engine.running.self_check import checked_runner
+from streamsvc.engine.running.tensor_runner import TensorRunner
 from streamsvc.engine.scheduling.pacing import Pacer
-from streamsvc.engine.scheduling.scheduler import Scheduler
-from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels import reference
+from streamsvc_kernels.matrix import Layout
 
 
-class _Defaults(NamedTuple):
-    seats: int
+class _DeviceDefaults(NamedTuple):
+    layout: Layout
+    max_running: int
     prefill_tokens: int  # a step's budget beyond its decodes: it bounds how long running streams pause
 
 
 _DEFAULTS = {
-    "cpu": _Defaults(seats=32, prefill_tokens=256),
-    "cuda": _Defaults(seats=256, prefill_tokens=4096),
+    "cpu": _DeviceDefaults(Layout.PANELS, max_running=32, prefill_tokens=256),
+    "cuda": _DeviceDefaults(Layout.ROWS, max_running=256, prefill_tokens=4096),
 }
+_REFERENCE_PREFILL_TOKENS = 256  # its attention keeps every score, so only short chunks fit in memory
+
+# The fallback is imported only when it is needed, since transformers takes seconds to import. Likewise,
+# each device imports only its own compiler.
 
 
-def load_engine(folder: Path, options: EngineOptions, report: Report) -> Engine[Any]:
+def check_runnable(folder: Path, options: EngineOptions) -> None:
+    """Refuse what can be refused without the weights' files. Loading may refuse more."""
     try:
-        config = read_config(folder, trust_remote_code=options.trust_remote_code)
-    except Uncovered as reason:
-        report(Progress(f"Using the general path (transformers' model code), since {reason}"))
+        _fast_path_config(folder, options)
+    except NeedsFallback:
+        from streamsvc.engine.fallback.loader import check_known_to_transformers
+
+        check_known_to_transformers(folder, trust_remote_code=options.trust_remote_code)
+
+
+def load_engine(folder: Path, options: EngineOptions, report: Report) -> Engine:
+    try:
+        config = _fast_path_config(folder, options)
+    except NeedsFallback as reason:
+        report(Progress(f"Using the fallback path (transformers' model code), since {reason}"))
     else:
-        report(Progress("Using the fast path (streamsvc's own decoder)"))
-        machine.pick_window(options, config.max_positions)
-        device = machine.pick_device(options)
-        dtype = machine.pick_dtype(options, config.dtype, device)
-        report(machine.loading(device, dtype))
-        return build_engine(config, load_weights(folder, config, dtype, device), options, report)
-    from streamsvc.engine.fallback.startup import load_general_engine  # transformers takes seconds to import
+        report(Progress(f"Using the fast path (streamsvc's own code for {config.model_type})"))
+        return build_engine(_load_model(folder, config, options, report), options, report)
+    from streamsvc.engine.fallback.startup import load_fallback_engine
 
-    return load_general_engine(folder, options, report)
+    return load_fallback_engine(folder, options, report)
 
 
-def build_engine(
-    config: ModelConfig, weights: Weights, options: EngineOptions, report: Report
-) -> Engine[Runner]:
-    device = weights.norm.device.type
-    seats = options.max_running or _DEFAULTS[device].seats
-    window = machine.pick_window(options, config.max_positions)
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_size * weights.norm.element_size()
-    size = machine.cache_bytes(
-        options,
-        weights.norm.device,
-        window=window,
-        token_bytes=token_bytes,
-        seats=seats,
-        vocab_size=config.vocab_size,
-    )
-    pages, max_len = machine.fit_pages(options, size, token_bytes, window, report)
-    runner = (_cuda_runner if device == "cuda" else _cpu_runner)(
-        config, weights, pages, max_len, seats, report
-    )
-    # The reference attention keeps every score, so only short chunks fit in memory.
-    budget = _DEFAULTS["cpu" if runner.decoder.ops is reference else device].prefill_tokens
-    return Engine(
-        runner, seats + budget, overlap=device == "cuda", pacer=Pacer() if device == "cpu" else None
-    )
+def _fast_path_config(folder: Path, options: EngineOptions) -> ModelConfig:
+    """The checkpoint's config, once it is known to suit the fast path, the options and the machine."""
+    raw = read_config_file(folder, trust_remote_code=options.trust_remote_code)
+    if has_own_code(raw) and options.trust_remote_code:
+        raise NeedsFallback("the checkpoint brings its own code")
+    config = parse_config(raw)
+    cache_size.pick_window(options, config.max_positions)
+    device = pick_device(options)
+    dtype = pick_dtype(options, config.stored_dtype, device)
+    stored_dtype = DTYPES.get(config.stored_dtype, dtype)
+    check_weights_fit(stored_bytes(folder) * dtype.itemsize // stored_dtype.itemsize, device)
+    return config
 
 
-def _cpu_runner(
-    config: ModelConfig, weights: Weights, pages: int, max_len: int, seats: int, report: Report
-) -> Runner:
-    from streamsvc.engine.running.cpu_runner import CpuRunner  # each device imports only its own compiler
-    from streamsvc_kernels import cpu
-
-    report(Progress("Warming up (the first start compiles the CPU kernels)"))
-    decoder = Decoder(config, weights, cpu, max_len)
-    runner = CpuRunner(decoder, decoder.empty_cache(pages), seats)
-    scheduler = Scheduler(pages, seats, token_budget=128)
-    scheduler.add(0, Job([0], max_tokens=2))
-    while plan := scheduler.schedule():
-        scheduler.apply(plan, runner.launch(plan).tokens())
-    runner.steps[1, "draw"]()
-    return runner
+def _load_model(folder: Path, config: ModelConfig, options: EngineOptions, report: Report) -> Model:
+    checkpoint = SafetensorsCheckpoint(folder)
+    device = pick_device(options)
+    dtype = pick_dtype(options, config.stored_dtype, device)
+    bar = LoadingBar(report, loading_label(device, dtype), stored_bytes(folder))
+    weights = WeightReader(checkpoint, dtype, device, _DEFAULTS[device.type].layout, bar.update)
+    model = build_model(config, weights, cache_size.pick_window(options, config.max_positions))
+    bar.finish()
+    return model
 
 
-def _cuda_runner(
-    config: ModelConfig, weights: Weights, pages: int, max_len: int, seats: int, report: Report
-) -> Runner:
-    plain = Decoder(config, weights, reference, max_len)
-    cache = plain.empty_cache(pages)
+def build_engine(model: Model, options: EngineOptions, report: Report) -> Engine:
+    device = model.device
+    defaults = _DEFAULTS[device.type]
+    max_running = options.max_running or defaults.max_running
+    sizes = {"window": model.max_len, "token_bytes": model.token_bytes(), "max_running": max_running}
+    size = cache_size.cache_bytes(options, device, vocab_size=model.vocab_size, **sizes)
+    capacity = cache_size.fit_pages(options, size, report=report, **sizes)
+    build = _cuda_engine if device.type == "cuda" else _cpu_engine
+    return build(model, capacity, defaults.prefill_tokens, report)
 
-    def fast() -> Runner:
+
+def _cpu_engine(model: Model, capacity: Capacity, prefill_tokens: int, report: Report) -> Engine:
+    from streamsvc.engine.running.cpu_runner import CpuRunner
+
+    token_budget = capacity.max_running + prefill_tokens
+    runner = CpuRunner(model, capacity, token_budget, CompileProgress(report))
+    return Engine(runner, token_budget, overlap=False, pacer=Pacer())
+
+
+def _cuda_engine(model: Model, capacity: Capacity, prefill_tokens: int, report: Report) -> Engine:
+    caches = model.allocate_caches(capacity.pages)
+
+    def build_captured() -> TensorRunner:
         from streamsvc_kernels import gpu
 
-        runner = Runner(Decoder(config, weights, gpu, max_len), cache, seats)
+        runner = TensorRunner(model, gpu, caches, capacity)
         report(Progress(f"Compiling kernels and capturing {len(runner.steps)} CUDA graphs"))
-        runner.steps = graphs.capture(runner.steps)
+        runner.steps = cuda_graphs.capture(runner.steps)
         return runner
 
-    return checked_runner(fast, Runner(plain, cache, seats), report)
-
-
-def checked_runner(build_fast: Callable[[], Runner], plain: Runner, report: Report) -> Runner:
-    """The fast runner if it builds and agrees with the plain one. Otherwise the plain one, loudly."""
-    try:
-        fast = build_fast()
-        if (problem := selfcheck.disagreement(fast, plain)) is None:
-            return fast
-    except Exception as error:  # a compiler or driver can fail in any way, and slow beats down
-        problem = f"{type(error).__name__}: {error}"
-    try:
-        selfcheck.disagreement(plain, plain)
-    except Exception as error:  # a fault on the device outlasts the kernel that made it
-        raise LoadError(f"the device failed its self-check ({problem}), and then: {error}") from None
-    report(Progress(f"SELF-CHECK FAILED: {problem}. Serving through the slow reference operations.", True))
-    return plain
+    plain = TensorRunner(model, reference, caches, capacity)
+    runner = checked_runner(build_captured, plain, report)
+    if runner is plain:
+        prefill_tokens = _REFERENCE_PREFILL_TOKENS
+    return Engine(runner, capacity.max_running + prefill_tokens, overlap=True)

@@ -1,9 +1,8 @@
-"""The engine's process: `python -m streamsvc.engine.worker SOCKET_FD FOLDER OPTIONS_JSON`.
+"""The engine's process: `python -m streamsvc.engine.worker FOLDER OPTIONS_JSON SOCKET_FD`.
 
 It lives until its socket closes, so it can't outlive the front end.
 """
 
-import gc
 import os
 import select
 import socket
@@ -11,7 +10,6 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -30,9 +28,10 @@ from streamsvc.backends.local.messages import (
     Submit,
     pack,
 )
-from streamsvc.engine.core import Engine, Launcher
+from streamsvc.engine.core import Engine
 from streamsvc.engine.running.grammar import grammar_tokenizer
 from streamsvc.engine.startup import load_engine
+from streamsvc.heap import settle_after_loading
 from streamsvc.protocol.errors import LoadError
 
 
@@ -62,8 +61,8 @@ class _Link:
         return data
 
 
-def _serve(engine: Engine[Any], link: _Link) -> None:
-    runner: Launcher = engine.runner
+def _serve(engine: Engine, link: _Link) -> None:
+    runner = engine.runner
     while True:
         patience = 0 if engine.busy else HEARTBEAT_SECONDS
         while link.has_command(patience):
@@ -75,9 +74,8 @@ def _serve(engine: Engine[Any], link: _Link) -> None:
                     engine.remove(id)
                 case Learn(table):
                     engine.tokenizer = grammar_tokenizer(table, runner.vocab_size)
-                    gc.collect()
-                    gc.freeze()  # or a full collection walks all of torch between two tokens
-                    link.send(Ready(runner.max_len, runner.vocab_size))
+                    settle_after_loading()
+                    link.send(Ready(runner.capacity.max_len, runner.vocab_size))
         link.send(Step(engine.step() if engine.busy else {}, engine.scheduler.stats()))
 
 
@@ -89,7 +87,7 @@ def _exit_on_hang_up(descriptor: int) -> None:
     os._exit(0)
 
 
-def main(descriptor: str, folder: str, options: str) -> None:
+def main(folder: str, options: str, descriptor: str) -> None:
     threading.Thread(target=_exit_on_hang_up, args=[int(descriptor)], daemon=True).start()
     link = _Link(socket.socket(fileno=int(descriptor)))
     with suppress(ConnectionError), torch.inference_mode():

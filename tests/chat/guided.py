@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from streamsvc.engine.running.grammar import Guide, grammar_tokenizer
+from streamsvc.engine.running.grammar import GrammarMatcher, grammar_tokenizer
 from streamsvc.protocol.request import parse_request
 
 
@@ -29,7 +29,7 @@ class Guided:
 
     def allows(self, marked):
         """Whether the grammar lets the model write this and stop."""
-        guide = Guide(_tokenizer(self._codec), self.constraint)
+        guide = GrammarMatcher(_tokenizer(self._codec), self.constraint)
         for id in [*self._family.ids(marked), max(self._codec.stop_ids)]:
             if not guide.mask()[id // 8] >> id % 8 & 1:
                 return False
@@ -39,7 +39,11 @@ class Guided:
     def wander(self, seed, start="", limit=3000, haste=0.5):
         """The reply of a model that writes `start` and then anything that it may."""
         rng, closers = np.random.default_rng(seed), _closers(self._codec)
-        guide, ids, first = Guide(_tokenizer(self._codec), self.constraint), [], self._family.ids(start)
+        guide, ids, first = (
+            GrammarMatcher(_tokenizer(self._codec), self.constraint),
+            [],
+            self._family.ids(start),
+        )
         while len(ids) < limit and not self._codec.stop_ids.intersection(ids[-1:]):
             bits = np.unpackbits(np.frombuffer(guide.mask(), np.uint8), count=len(closers), bitorder="little")
             allowed = bits.view(bool)

@@ -1,13 +1,24 @@
 """Tiny random checkpoints, written by transformers, and engines over them."""
 
+import json
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from streamsvc.backends.interface import Job, Sampling
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.engine.core import Engine
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.loading.checkpoint import SafetensorsCheckpoint
+from streamsvc.engine.loading.config_file import read_config_file
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models import build_model, parse_config
+from streamsvc.engine.running.tensor_runner import TensorRunner
 from streamsvc.engine.startup import load_engine
+from streamsvc_kernels import reference
+from streamsvc_kernels.matrix import Layout
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 VOCAB = 203  # like the sizes below, no multiple of a vector's width
 _SIZES = {
     "vocab_size": VOCAB,
@@ -40,6 +51,21 @@ ARCHITECTURES = {
         {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", {"head_dim": 64}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "pad_token_id": None}),
+    "smollm3-sliding-odd-width": (
+        "smollm3",
+        {
+            "no_rope_layers": [0, 1],
+            "use_sliding_window": True,
+            "sliding_window": 19,
+            "intermediate_size": 109,
+            "pad_token_id": None,
+        },
+    ),
+    "llama-yarn-top-level": (
+        "llama",
+        {"original_max_position_embeddings": 32, "rope_parameters": {"rope_type": "yarn", "factor": 16.0}},
+    ),
     "qwen3-yarn-tuned": (
         "qwen3",
         {
@@ -58,6 +84,10 @@ def write_checkpoint(folder, name, shard_size="100KB"):
         for key, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in key else 0.0, 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    if "original_max_position_embeddings" in options:  # saving copies it into `rope_parameters`
+        config = json.loads((folder / "config.json").read_text())
+        del config["rope_parameters"]["original_max_position_embeddings"]
+        (folder / "config.json").write_text(json.dumps(config))
     return model
 
 
@@ -71,12 +101,25 @@ def load_runner(folder, **options):
     return engine.runner
 
 
-def engine_over(runner, *, budget=512, pages=None, overlap=False):
+def load_model(folder, dtype=torch.float32, device=DEVICE):
+    """In the layout that the reference and Triton take."""
+    config = parse_config(read_config_file(folder, trust_remote_code=False))
+    weights = WeightReader(SafetensorsCheckpoint(folder), dtype, device, Layout.ROWS)
+    return build_model(config, weights, max_len=400)
+
+
+def tensor_runner(model, ops=reference):
+    """The runner that CUDA uses, with no graphs."""
+    capacity = Capacity(max_running=8, pages=200, max_len=model.max_len)
+    return TensorRunner(model, ops, model.allocate_caches(capacity.pages), capacity)
+
+
+def engine_over(runner, *, budget=256, pages=None, overlap=False):
     """A fresh engine, with an empty prefix cache."""
     engine = Engine(runner, budget, overlap=overlap)
     if pages:
         engine.scheduler = type(engine.scheduler)(
-            pages, runner.seats, budget, prefix_cache=runner.shares_pages
+            pages, runner.capacity.max_running, budget, prefix_cache=runner.shares_pages
         )
     return engine
 

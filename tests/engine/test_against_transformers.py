@@ -8,16 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from streamsvc.backends.interface import Sampling
-from streamsvc.engine.models.llama import Decoder
-from streamsvc.engine.running.runner import Runner
-from streamsvc_kernels import reference
 from tests.engine.checkpoints import (
     ARCHITECTURES,
     VOCAB,
     engine_over,
     greedy,
+    load_model,
     load_runner,
     run,
+    tensor_runner,
     write_checkpoint,
 )
 
@@ -47,6 +46,7 @@ def case(request, tmp_path_factory):
         prompts = [choose(range(VOCAB), k=length) for length in (33, 16, 90, 1, 48)]
     expected = [greedy(model, prompt, COUNT) for prompt in prompts]
     runner = load_runner(folder, dtype="float32")
+    assert runner.shares_pages  # the fallback would agree with transformers too
     return SimpleNamespace(folder=folder, model=model, prompts=prompts, expected=expected, runner=runner)
 
 
@@ -80,9 +80,9 @@ def test_after_preemption(case, overlap):
 
 
 def test_reference_operations(case):
-    fast = case.runner.decoder
-    runner = Runner(Decoder(fast.config, fast.weights, reference, fast.max_len), case.runner.cache, 8)
-    assert run(engine_over(runner, budget=50), case.prompts, 8)[0] == [tokens[:8] for tokens in case.expected]
+    """Through the runner that CUDA uses: its buckets, its static buffers, and launching ahead."""
+    engine = engine_over(tensor_runner(load_model(case.folder)), budget=50, overlap=True)
+    assert run(engine, case.prompts, 8)[0] == [tokens[:8] for tokens in case.expected]
 
 
 def test_repetition_penalty(case):
@@ -100,7 +100,7 @@ def test_16_bit_logits(case, dtype, tolerance):
 
     def recording(plan):
         wait = launch(plan)
-        rows.append(runner.logits[0].float().cpu())
+        rows.append(runner.logits[0].to("cpu", torch.float32, copy=True))
         return wait
 
     runner.launch = recording

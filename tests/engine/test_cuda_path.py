@@ -7,33 +7,50 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from loadtest.shapes import QWEN3
+from loadtest.shapes import QWEN3, RandomCheckpoint
 from streamsvc import LoadError
-from streamsvc.engine.loading.weights import empty_weights
-from streamsvc.engine.models.config import parse_config
-from streamsvc.engine.models.llama import Decoder
-from streamsvc.engine.running.runner import Runner, batch_buckets
-from streamsvc.engine.startup import checked_runner
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models import build_model, parse_config
+from streamsvc.engine.running.self_check import checked_runner
+from streamsvc.engine.running.tensor_runner import TensorRunner, batch_buckets
 from streamsvc_kernels import reference
-from tests.engine.checkpoints import load_runner, write_checkpoint
+from streamsvc_kernels.matrix import Layout
+from tests.engine.checkpoints import load_model, tensor_runner, write_checkpoint
+
+SHAPES = {
+    "qwen3": QWEN3["0.6B"] | {"num_hidden_layers": 2},
+    "smollm3": {
+        "model_type": "smollm3",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+    },
+}
 
 
-def fake_steps(ops, config):
+def fake_steps(ops, shape):
     """Fake tensors have no values, so a sync or a shape that depends on one raises."""
+    cpu = torch.device("cpu")
     with FakeTensorMode():
-        decoder = Decoder(config, empty_weights(config, torch.bfloat16, torch.device("cpu")), ops, 40960)
-        runner = Runner(decoder, decoder.empty_cache(20_000), seats=256)
-        for key in product((1, 12, 256), ("whole", "forward", "draw")):
+        weights = WeightReader(RandomCheckpoint(cpu), torch.bfloat16, cpu, Layout.ROWS)
+        model = build_model(parse_config(shape), weights, max_len=32768)
+        capacity = Capacity(max_running=256, pages=20_000, max_len=32768)
+        runner = TensorRunner(model, ops, model.allocate_caches(capacity.pages), capacity)
+        for key in product((1, 12, 256), ("whole", "forward", "sampling")):
             runner.steps[key]()
 
 
-def test_the_captured_step_runs_on_fake_tensors():
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_captured_step_runs_on_fake_tensors(shape):
     pytest.importorskip("triton")
     from streamsvc_kernels import gpu
     from tests.gpu.launches import SHARED_MEMORY, recorded_launches
 
     with recorded_launches() as launches:
-        fake_steps(gpu, parse_config(QWEN3["0.6B"] | {"num_hidden_layers": 2}))
+        fake_steps(gpu, SHAPES[shape])
     modules = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
     assert modules == {"norm", "rope", "decode", "activation", "mask", "sampling"}
     assert all(launch.compile(90).metadata.shared <= SHARED_MEMORY[90] for launch in launches)
@@ -41,7 +58,7 @@ def test_the_captured_step_runs_on_fake_tensors():
 
 def test_fake_tensors_do_catch_a_sync():
     with pytest.raises(RuntimeError, match="local_scalar_dense"):
-        fake_steps(reference, parse_config(QWEN3["0.6B"]))
+        fake_steps(reference, SHAPES["qwen3"])
 
 
 def test_buckets():
@@ -54,12 +71,11 @@ def test_buckets():
 def fast(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checked")
     write_checkpoint(folder, "qwen3")
-    return load_runner(folder, dtype="bfloat16")
+    return tensor_runner(load_model(folder, torch.bfloat16))
 
 
 def runner_with(fast, **changes):
-    decoder, ops = fast.decoder, SimpleNamespace(**vars(reference) | changes)
-    return Runner(Decoder(decoder.config, decoder.weights, ops, decoder.max_len), fast.cache, fast.seats)
+    return tensor_runner(fast.model, SimpleNamespace(**vars(reference) | changes))
 
 
 def test_the_self_check_passes_a_sound_runner(fast):
@@ -68,14 +84,14 @@ def test_the_self_check_passes_a_sound_runner(fast):
     assert not reports
 
 
-def short_sighted(q, keys, values, tables, lengths, window, out):
-    reference.decode_attention(q, keys, values, tables, lengths, 16, out)
+def short_sighted(q, cache, sequences):
+    return reference.attention(q, cache._replace(window=16), sequences)
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ({"decode_attention": short_sighted}, "logits are off"),
+        ({"attention": short_sighted}, "logits are off"),
         ({"silu_mul": lambda x: reference.silu_mul(x) * torch.nan}, "logits are off"),
         ({"sample": lambda logits, *_: logits.argmin(-1).int()}, "sampling drew"),
         ({"mask_logits": lambda *_: None}, "its mask forbids"),

@@ -8,17 +8,27 @@ import torch
 from streamsvc.backends.interface import Job, Sampling
 from streamsvc.engine.running.grammar import grammar_tokenizer
 from streamsvc.protocol.constraint import Constraint, Cutoff, TokenTable
-from tests.engine.checkpoints import VOCAB, engine_over, load_runner, write_checkpoint
+from tests.engine.checkpoints import (
+    VOCAB,
+    engine_over,
+    load_model,
+    load_runner,
+    tensor_runner,
+    write_checkpoint,
+)
 
 STOP = 200
 TOKENIZER = grammar_tokenizer(TokenTable([bytes([n]) for n in range(201)], [STOP], [STOP]), VOCAB)
 PATTERN = r"(ab|c\d){20}x"
 
 
-@pytest.fixture(scope="module")
-def loaded(tmp_path_factory):
+@pytest.fixture(scope="module", params=["kernels", "reference"])
+def loaded(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guided")
-    return write_checkpoint(folder, "qwen3"), load_runner(folder, dtype="float32")
+    model = write_checkpoint(folder, "qwen3")
+    if request.param == "reference":
+        return model, tensor_runner(load_model(folder))
+    return model, load_runner(folder, dtype="float32")
 
 
 def job(seed, grammar=None, cutoff=None, **options):
@@ -35,7 +45,7 @@ def outputs_of(runner, jobs, **options):
     while engine.busy:
         for id, output in engine.step().items():
             outputs[id].append(output)
-    assert not engine._guides
+    assert not engine.matchers
     return outputs
 
 

@@ -3,13 +3,15 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from streamsvc import LoadError
 from streamsvc.backends.local.messages import EngineOptions
-from streamsvc.engine.loading.weights import load_weights
-from streamsvc.engine.models.config import Uncovered, check_runnable, parse_config, read_config
-from streamsvc.engine.startup import load_engine
-from tests.engine.checkpoints import write_checkpoint
+from streamsvc.backends.local.process import check_before_download
+from streamsvc.engine.models import ARCHITECTURES, parse_config
+from streamsvc.engine.models.config import NeedsFallback
+from streamsvc.engine.startup import check_runnable, load_engine
+from tests.engine.checkpoints import engine_over, load_model, load_runner, run, write_checkpoint
 
 CONFIG = {
     "model_type": "llama",
@@ -32,14 +34,37 @@ CONFIG = {
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"sliding_window": 4}, "sliding_window"),
+        ({"model_type": "mistral", "mlp_bias": True}, "mlp_bias"),
         ({"layer_types": ["linear_attention"]}, "layer_types"),
     ],
 )
-def test_what_the_decoder_lacks_is_named_and_left_to_transformers(tmp_path, option, named):
+def test_what_the_fast_path_lacks_is_named_and_left_to_transformers(tmp_path, option, named):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | option))
     check_runnable(tmp_path, EngineOptions())
-    with pytest.raises(Uncovered, match=named):
-        read_config(tmp_path)
+    with pytest.raises(NeedsFallback, match=named):
+        parse_config(CONFIG | option)
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_a_key_that_an_architecture_does_not_know_is_named(model_type):
+    config = CONFIG | {"model_type": model_type, "num_key_value_heads": 1}
+    assert parse_config(config | {"use_cache": False, "unsloth_version": "1", "novel": None}) == parse_config(
+        config
+    )
+    for value in (2.0, False, 0, []):
+        with pytest.raises(NeedsFallback, match="embedding_multiplier"):
+            parse_config(config | {"embedding_multiplier": value})
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_a_silent_config_gets_transformers_defaults(model_type):
+    given = CONFIG | {"model_type": model_type, "num_attention_heads": 32, "hidden_size": 64}
+    ours = parse_config(given)
+    saved = parse_config(json.loads(AutoConfig.for_model(**given).to_json_string(use_diff=False)))
+    for name in ("kv_heads", "head_size", "max_positions", "tie_word_embeddings", "rms_norm_eps"):
+        assert getattr(ours, name) == getattr(saved, name)
+    assert (ours.rope(), ours.sliding_window_of(0)) == (saved.rope(), saved.sliding_window_of(0))
 
 
 @pytest.mark.parametrize(
@@ -54,6 +79,7 @@ def test_what_the_decoder_lacks_is_named_and_left_to_transformers(tmp_path, opti
         ({"quantization": {"bits": 4}}, "MLX.*--upstream"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"model_type": "smollm3", "no_rope_layers": []}, "no_rope_layers"),
     ],
 )
 def test_what_neither_path_runs_is_refused_by_its_config(tmp_path, option, named):
@@ -65,10 +91,23 @@ def test_what_neither_path_runs_is_refused_by_its_config(tmp_path, option, named
 def test_old_and_new_spellings_of_rope_agree():
     yarn = {"factor": 4, "original_max_position_embeddings": 2048}
     old = parse_config(CONFIG | {"rope_theta": 500, "rope_scaling": {"type": "yarn", **yarn}})
-    assert old == parse_config(
-        CONFIG | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **yarn}}
-    )
+    new = parse_config(CONFIG | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **yarn}})
+    assert old.rope() == new.rope()
     assert old.max_positions == 8192
+
+
+def test_a_top_level_original_length_wins():
+    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
+    config = parse_config(CONFIG | {"original_max_position_embeddings": 1024, "rope_scaling": yarn})
+    assert (config.rope().original_max_position_embeddings, config.max_positions) == (1024, 4096)
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_downloaded(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    index = {"weight_map": {"x": "absent.safetensors"}, "metadata": {"total_size": 10**15}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(LoadError, match=r"doesn't fit: its weights take 1000000.0 GB, and [\d.]+ GB of"):
+        check_before_download(tmp_path, EngineOptions())
 
 
 @pytest.fixture
@@ -81,7 +120,7 @@ def load_with(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
-    return load_weights(folder, read_config(folder), torch.float32, torch.device("cpu"))
+    return load_model(folder)
 
 
 @pytest.mark.parametrize(
@@ -99,23 +138,40 @@ def test_a_checkpoint_that_does_not_fit_its_config(folder, change, message):
 
 def test_a_stored_head_is_shared_only_if_it_equals_the_embedding(folder):
     same = load_with(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
-    assert same.head is same.embedding
+    assert same.head.weight is same.embedding
     other = load_with(folder, lambda t: t["lm_head.weight"].mul_(2))
-    assert torch.equal(other.head, other.embedding * 2)
+    assert torch.equal(other.head.weight.dense(), other.embedding.dense() * 2)
+
+
+def test_a_config_saved_on_windows_gives_the_same_model(folder):
+    expected = run(engine_over(load_runner(folder)), [[1, 2, 3]], 4)[0]
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert run(engine_over(load_runner(folder)), [[1, 2, 3]], 4)[0] == expected
+
+
+def test_weights_load_with_a_progress_bar(folder):
+    reports = []
+    load_engine(folder, EngineOptions(), reports.append)
+    first, *_, last = (report for report in reports if report.text.startswith("Loading weights"))
+    assert first.unfinished and not last.unfinished
+    assert first.text.count("#") < last.text.count("#")
 
 
 def test_a_damaged_or_absent_file(folder):
     (folder / "model.safetensors").write_bytes(b"not weights")
-    with pytest.raises(LoadError, match="safetensors"):
+    with pytest.raises(LoadError, match=r"model\.safetensors"):
         load_engine(folder, EngineOptions(), print)
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(LoadError, match=r"config\.json.*vocab_size"):
-        read_config(folder)
+        load_engine(folder, EngineOptions(), print)
 
 
 def test_a_small_cache_shortens_the_window_unless_that_was_asked_for(folder):
     reports, size = [], 100 * 2 * 2 * 2 * 12 * 4  # a hundred tokens
-    assert load_engine(folder, EngineOptions(kv_cache_size=size), reports.append).runner.decoder.max_len == 96
+    assert (
+        load_engine(folder, EngineOptions(kv_cache_size=size), reports.append).runner.capacity.max_len == 96
+    )
     assert [report for report in reports if report.warning and "96 tokens" in report.text]
     with pytest.raises(LoadError, match="--kv-cache-size"):
         load_engine(folder, EngineOptions(kv_cache_size=size, max_model_len=200), print)

@@ -1,6 +1,6 @@
 import pytest
 
-from streamsvc.engine.loading.memory import free_bytes
+from streamsvc.engine.loading.memory import free_host_bytes
 
 
 @pytest.mark.parametrize(
@@ -25,4 +25,4 @@ def test_free_memory_counts_a_containers_limit(tmp_path, files, free):
         path = tmp_path / ("" if name.startswith("proc") else "sys/fs/cgroup") / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert free_bytes(tmp_path) == free
+    assert free_host_bytes(tmp_path) == free

@@ -5,10 +5,19 @@ import pytest
 import torch
 
 from streamsvc.backends.interface import Sampling
-from streamsvc_kernels import cpu, reference
+from streamsvc_kernels import reference
 from streamsvc_kernels.ops import SamplingState
-from tests.engine.checkpoints import engine_over, load_runner, run, write_checkpoint
+from tests.engine.checkpoints import (
+    engine_over,
+    load_model,
+    load_runner,
+    run,
+    tensor_runner,
+    write_checkpoint,
+)
+from tests.engine.recorded import RecordedOps
 
+cpu = RecordedOps()
 CHANCES = [0.05, 0.4, 0.02, 0.2, 0.13, 0.1, 0.07, 0.03]
 
 
@@ -18,7 +27,7 @@ def state_for(rows, vocab_size, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, 
     return SamplingState(torch.tensor([settings] * rows).float(), torch.arange(rows), counts, counts.float())
 
 
-@pytest.mark.parametrize("ops", [reference, cpu])
+@pytest.mark.parametrize("ops", [reference, cpu], ids=["reference", "cpu"])
 @pytest.mark.parametrize("varying", ["seed", "position"])
 @pytest.mark.parametrize(
     ("settings", "kept"),
@@ -66,15 +75,17 @@ def test_cpu_kernel_draws_the_references_tokens(dtype, settings):
     ours.seeds.copy_(theirs.seeds.random_(0, 2**62))
     ours.counts.copy_(theirs.counts.random_(0, 6))
     ours.bias.copy_(theirs.bias.normal_())
-    assert torch.equal(cpu.sample(logits, rows, rows, ours), reference.sample(logits, rows, rows, theirs))
+    assert torch.equal(
+        cpu.sample(logits.float().clone(), rows, rows, ours), reference.sample(logits, rows, rows, theirs)
+    )
     assert torch.equal(ours.counts, theirs.counts)
 
 
-@pytest.fixture(scope="module")
-def runner(tmp_path_factory):
+@pytest.fixture(scope="module", params=["kernels", "reference"])
+def runner(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampled")
     write_checkpoint(folder, "qwen3")
-    return load_runner(folder)
+    return load_runner(folder) if request.param == "kernels" else tensor_runner(load_model(folder))
 
 
 def test_a_seed_gives_the_same_tokens_whatever_else_runs(runner):

@@ -7,7 +7,8 @@ import pytest
 from streamsvc.backends.interface import Job, Output
 from streamsvc.backends.local.messages import Step, pack, unpack_events
 from streamsvc.engine.core import Engine
-from streamsvc.engine.running.sampler import Pending
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.running.interface import PendingTokens
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.engine.scheduling.scheduler import Scheduler
 
@@ -17,27 +18,30 @@ def following(tokens):
 
 
 class PretendRunner:
-    def __init__(self, pages, seats):
-        self.pages, self.seats, self.shares_pages = pages, seats, True
+    def __init__(self, pages, max_running):
+        self.capacity = Capacity(max_running, pages, max_len=1000)
+        self.shares_pages = True
         self.slots, self.last = {}, {}
 
     def launch(self, plan):
         for sequence, start, end in plan.decodes + plan.chunks:
             decoding = any(span.sequence is sequence for span in plan.decodes)
             for at in range(start, end):
-                token = self.last[sequence.seat] if decoding else sequence.tokens[at]
+                token = self.last[sequence.request_index] if decoding else sequence.tokens[at]
                 self.slots[sequence.pages[at // 16], at % 16] = token
         for sequence in plan.sampled:
             seen = [self.slots[sequence.pages[at // 16], at % 16] for at in range(sequence.computed)]
-            self.last[sequence.seat] = following(seen)
-        return Pending([self.last[sequence.seat] for sequence in plan.sampled].copy)
+            self.last[sequence.request_index] = following(seen)
+        return PendingTokens([self.last[sequence.request_index] for sequence in plan.sampled].copy)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_traffic_gets_the_right_tokens_and_leaks_no_page(seed):
     rng = random.Random(seed)
-    pages, seats = rng.randint(9, 20), rng.randint(1, 6)
-    engine = Engine(PretendRunner(pages, seats), seats + rng.randint(1, 60), overlap=bool(seed % 2))
+    pages, max_running = rng.randint(9, 20), rng.randint(1, 6)
+    engine = Engine(
+        PretendRunner(pages, max_running), max_running + rng.randint(1, 60), overlap=bool(seed % 2)
+    )
     stem = rng.choices(range(11), k=70)
     jobs = [
         Job(
@@ -71,7 +75,7 @@ def test_any_traffic_gets_the_right_tokens_and_leaks_no_page(seed):
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
-    scheduler = Scheduler(pages=100, seats=4, token_budget=33)
+    scheduler = Scheduler(pages=100, max_running=4, token_budget=33)
     scheduler.add(0, Job([1], 50))
     scheduler.apply(scheduler.schedule(), [2])
     scheduler.add(1, Job([3] * 100, 5))
@@ -85,7 +89,7 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
 
 
 def test_prompts_that_arrive_together_share_their_prefix():
-    scheduler = Scheduler(pages=100, seats=4, token_budget=200)
+    scheduler = Scheduler(pages=100, max_running=4, token_budget=200)
     for id in range(2):
         scheduler.add(id, Job([7] * 40, 1))
     assert [span[1:] for span in scheduler.schedule().chunks] == [(0, 40), (32, 40)]
@@ -98,7 +102,7 @@ def test_with_overlap_the_next_step_is_launched_before_the_last_is_read():
     def logged(plan):
         step, wait = sum(kind == "launch" for kind, _ in events), launch(plan).tokens
         events.append(("launch", step))
-        return Pending(lambda: events.append(("read", step)) or wait())
+        return PendingTokens(lambda: events.append(("read", step)) or wait())
 
     runner.launch = logged
     engine = Engine(runner, 16, overlap=True)
@@ -119,7 +123,7 @@ def test_steps_that_arrive_together_are_merged():
 
 
 def test_chunks_are_paced_only_beside_running_streams():
-    scheduler, pacer = Scheduler(pages=200, seats=2, token_budget=256), Pacer()
+    scheduler, pacer = Scheduler(pages=200, max_running=2, token_budget=256), Pacer()
     scheduler.add(0, Job([1] * 300, 9))
     scheduler.add(1, Job([2] * 2000, 9))
     sizes = []

@@ -12,9 +12,10 @@ import pytest
 import torch
 import triton
 
-from streamsvc_kernels import gpu, ops, reference
-from streamsvc_kernels.gpu import decode
-from streamsvc_kernels.ops import PAGE_SIZE
+from streamsvc_kernels import constants, gpu, ops, reference
+from streamsvc_kernels.constants import PAGE_SIZE
+from streamsvc_kernels.gpu import decode, prefill
+from tests.engine.checkpoints import engine_over, load_model, run, tensor_runner, write_checkpoint
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -73,8 +74,10 @@ def assert_close(actual, expected, equal_nan=False):
 
 @every_dtype
 @pytest.mark.parametrize("hidden", [1, 24, 576, 5120])
-def test_add_rms_norm(hidden, dtype):
+@pytest.mark.parametrize("updated", [False, True])
+def test_add_rms_norm(updated, hidden, dtype):
     x, residual = randn(2, 3, hidden, dtype=dtype)
+    x = x if updated else None
     weight, expected_residual = randn(hidden, dtype=dtype), residual.clone()
     expected = reference.add_rms_norm(x, expected_residual, weight, 1e-2)
     assert_close(gpu.add_rms_norm(x, residual, weight, 1e-2), expected)
@@ -96,17 +99,18 @@ every_shape = pytest.mark.parametrize("shape", HEADS, ids=str)
 
 @every_dtype
 @every_shape
-@pytest.mark.parametrize("normed", [False, True])
-def test_rope_and_store(normed, shape, dtype):
+@pytest.mark.parametrize(("normed", "rotated"), [(False, True), (True, True), (False, False)])
+def test_rope_and_store(normed, rotated, shape, dtype):
     heads, groups, size = shape
     qkv = randn(4, (heads + 2 * groups) * size, dtype=dtype)
     qk_norm = randn(2, size, dtype=dtype) if normed else None
     angles = randn(50, size // 2)
-    rotations = torch.cat([angles.cos(), angles.sin()], -1)
+    rotations = torch.cat([angles.cos(), angles.sin()], -1) if rotated else None
     inputs = (qkv, qk_norm, 1e-2, rotations, indices([49, 0, 7, 7]), indices([47, 0, 16, 21]))
     cache = torch.full((2, 3, groups, PAGE_SIZE, size), math.nan, dtype=dtype, device=DEVICE)
     expected_cache = cache.clone()
-    assert_close(gpu.rope_and_store(*inputs, *cache), reference.rope_and_store(*inputs, *expected_cache))
+    expected = reference.rope_and_store(*inputs, ops.KVCache(*expected_cache, NO_WINDOW))
+    assert_close(gpu.rope_and_store(*inputs, ops.KVCache(*cache, NO_WINDOW)), expected)
     assert_close(cache, expected_cache, equal_nan=True)
 
 
@@ -121,18 +125,21 @@ def paged_cache(lengths, groups, size, dtype):
     return *cache.to(DEVICE, dtype), indices(tables)
 
 
-def check_attention(name, q, *inputs):
+def check_attention(kernel, q, keys, values, tables, lengths, *chunks_and_window):
     """The rows on either side of `out` must stay as they were."""
     actual, expected = torch.full((2, len(q) + 2, *q.shape[1:]), 7.0, dtype=q.dtype, device=DEVICE)
-    getattr(gpu, name)(q, *inputs, actual[1:-1])
-    getattr(reference, name)(q, *inputs, expected[1:-1])
+    kernel(q, keys, values, tables, lengths, *chunks_and_window, actual[1:-1])
+    *chunks, window = chunks_and_window
+    sequences = ops.Sequences(tables, lengths, chunks[0] if chunks else torch.arange(len(q) + 1))
+    attended = reference.attention(q.flatten(1), ops.KVCache(keys, values, window), sequences)
+    expected[1:-1] = attended.view(q.shape)
     assert_close(actual, expected)
 
 
 def check_decode(lengths, window, shape, dtype):
     heads, groups, size = shape
     q, cache = randn(len(lengths), heads, size, dtype=dtype), paged_cache(lengths, groups, size, dtype)
-    check_attention("decode_attention", q, *cache, indices(lengths), window)
+    check_attention(decode.decode_attention, q, *cache, indices(lengths), window)
 
 
 def check_prefill(chunks, window, shape, dtype):
@@ -141,7 +148,7 @@ def check_prefill(chunks, window, shape, dtype):
     lengths, new = [cached + new for cached, new in chunks], [new for _, new in chunks]
     q, cache = randn(sum(new), heads, size, dtype=dtype), paged_cache(lengths, groups, size, dtype)
     starts = indices([0, *itertools.accumulate(new)])
-    check_attention("prefill_attention", q, *cache, indices(lengths), starts, max(new), window)
+    check_attention(prefill.prefill_attention, q, *cache, indices(lengths), starts, max(new), window)
 
 
 @every_dtype
@@ -165,7 +172,7 @@ def test_decode_attention_however_it_is_split(splits, monkeypatch):
 
 def test_decode_attention_gives_zeros_for_an_empty_sequence():
     q, out = randn(2, 1, 3, 16)
-    gpu.decode_attention(q, *paged_cache([0], 1, 16, torch.float32), indices([0]), NO_WINDOW, out)
+    decode.decode_attention(q, *paged_cache([0], 1, 16, torch.float32), indices([0]), NO_WINDOW, out)
     assert not out.any()
 
 
@@ -181,6 +188,16 @@ def test_prefill_attention_over_many_blocks(window, dtype, new):
     check_prefill([(171, new), (0, new)], window, (3, 1, 16), dtype)
 
 
+@pytest.mark.parametrize("name", ["smollm3", "qwen3"])
+def test_a_whole_model_agrees_in_steps_that_mix_prompts_and_decodes(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(decode, "MAX_SPLITS", 2)
+    write_checkpoint(tmp_path, name)
+    model = load_model(tmp_path, device=torch.device(DEVICE))
+    prompts = [[5, 6, 7], [*range(30)]]
+    fast, plain = (engine_over(tensor_runner(model, ops), budget=20) for ops in (gpu, reference))
+    assert run(fast, prompts, 3)[0] == run(plain, prompts, 3)[0]
+
+
 @needs_card
 def test_long_sequences_at_a_real_shape():
     check_decode([1, 5000, 20000, 77], NO_WINDOW, (32, 8, 128), torch.bfloat16)
@@ -192,11 +209,12 @@ def test_pages_past_two_to_the_31_elements():
     size, page = 128, 2**31 // (PAGE_SIZE * 128) + 1
     keys, values = torch.empty(2, page + 1, 1, PAGE_SIZE, size, dtype=torch.bfloat16, device=DEVICE)
     qkv = randn(1, 3 * size, dtype=torch.bfloat16)
-    q = gpu.rope_and_store(qkv, None, 0.0, randn(1, size), indices([0]), indices([page * 16]), keys, values)
+    place = indices([0]), indices([page * 16]), ops.KVCache(keys, values, NO_WINDOW)
+    q = gpu.rope_and_store(qkv, None, 0.0, randn(1, size), *place).view(1, 1, size)
     assert torch.equal(values[page, 0, 0], qkv[0, -size:])
     cache = (keys, values, indices([[page]]), indices([1]))
-    check_attention("decode_attention", q, *cache, NO_WINDOW)
-    check_attention("prefill_attention", q, *cache, indices([0, 1]), 1, NO_WINDOW)
+    check_attention(decode.decode_attention, q, *cache, NO_WINDOW)
+    check_attention(prefill.prefill_attention, q, *cache, indices([0, 1]), 1, NO_WINDOW)
 
 
 @every_dtype
@@ -237,10 +255,10 @@ SETTINGS = [
 
 
 def sampling_state(settings, vocab_size):
-    """Counts and bias are garbage in the seats that must not read them."""
+    """Counts and bias are garbage in the requests that must not read them."""
     settings = torch.tensor(settings, dtype=torch.float32)
     bias = torch.randn(len(settings), vocab_size)
-    bias[settings[:, ops.ADJUSTED] == 0] = math.nan
+    bias[settings[:, constants.ADJUSTED] == 0] = math.nan
     seeds = torch.randint(-(2**63), 2**63 - 1, (len(settings),))
     counts = torch.randint(0, 6, bias.shape, dtype=torch.int32)
     return ops.SamplingState(*(tensor.to(DEVICE) for tensor in (settings, seeds, counts, bias)))
@@ -249,9 +267,9 @@ def sampling_state(settings, vocab_size):
 def check_sample(logits, settings):
     state = sampling_state(settings, logits.shape[1])
     expected_state = state._replace(counts=state.counts.clone())
-    seats, positions = indices(torch.randperm(len(logits))), indices(torch.randint(10**5, (len(logits),)))
-    expected = reference.sample(logits, seats, positions, expected_state)
-    torch.testing.assert_close(gpu.sample(logits, seats, positions, state), expected)
+    requests, positions = indices(torch.randperm(len(logits))), indices(torch.randint(10**5, (len(logits),)))
+    expected = reference.sample(logits, requests, positions, expected_state)
+    torch.testing.assert_close(gpu.sample(logits, requests, positions, state), expected)
     assert torch.equal(state.counts, expected_state.counts)
 
 
@@ -286,7 +304,7 @@ def test_sample_stays_in_the_vocabulary_when_logits_are_broken(broken):
     assert ((tokens >= 0) & (tokens < 130)).all()
 
 
-def test_padded_rows_may_share_a_seat():
+def test_padded_rows_may_share_a_request_index():
     state, spare = sampling_state([setting(temperature=0)], 50), indices([0, 0, 0])
     logits = randn(3, 50)
     assert gpu.sample(logits, spare, spare, state).tolist() == logits.argmax(-1).tolist()

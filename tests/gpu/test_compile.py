@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 triton = pytest.importorskip("triton")
 
-from streamsvc_kernels import gpu, ops  # noqa: E402
+from streamsvc_kernels import constants, gpu, ops  # noqa: E402
 from tests.gpu.launches import SHARED_MEMORY, recorded_launches  # noqa: E402
 
 
@@ -30,6 +30,7 @@ class Model(NamedTuple):
 MODELS = {
     "Qwen3-0.6B": Model(1024, 3072, 16, 8, 128, 151936, True),
     "Qwen3-8B": Model(4096, 12288, 32, 8, 128, 151936, True),
+    "SmolLM3-3B": Model(2048, 11008, 16, 4, 128, 128256, False),
     "SmolLM2-135M": Model(576, 1536, 9, 3, 64, 49152, False),
 }
 WIDE_HEADS = Model(2048, 8192, 8, 1, 256, 262144, False)
@@ -46,21 +47,23 @@ def record_step(model, dtype=torch.bfloat16, *, batch=4, pages=2560, window=4096
 
     with FakeTensorMode(), recorded_launches() as launches:
         size, vocab_size = model.head_size, model.vocab_size
-        keys, values = floats(2, 100, model.kv_heads, ops.PAGE_SIZE, size)
+        keys, values = floats(2, 100, model.kv_heads, constants.PAGE_SIZE, size)
         x, qkv = floats(batch, model.hidden), floats(batch, (model.heads + 2 * model.kv_heads) * size)
         qk_norm = floats(2, size) if model.qk_norm else None
         tables, per_row = indices(batch, pages), indices(batch)
-        out = floats(offset + batch, model.heads, size)[offset:]
+        cache = ops.KVCache(keys, values, window)
         state = ops.SamplingState(
-            torch.empty(9, ops.SETTINGS),
+            torch.empty(9, constants.SETTINGS),
             torch.empty(9, dtype=torch.int64),
             torch.empty(9, vocab_size, dtype=torch.int32),
             torch.empty(9, vocab_size),
         )
         gpu.add_rms_norm(x, x, floats(model.hidden), 1e-6)
-        q = gpu.rope_and_store(qkv, qk_norm, 1e-6, torch.empty(window, size), per_row, per_row, keys, values)
-        gpu.decode_attention(q, keys, values, tables, per_row, window, out)
-        gpu.prefill_attention(q, keys, values, tables, per_row, indices(batch + 1), batch, window, out)
+        gpu.add_rms_norm(None, x, floats(model.hidden), 1e-6)
+        gpu.rope_and_store(qkv, qk_norm, 1e-6, None, per_row, per_row, cache)
+        q = gpu.rope_and_store(qkv, qk_norm, 1e-6, torch.empty(window, size), per_row, per_row, cache)
+        for decodes in (batch, 0):
+            gpu.attention(q, cache, ops.Sequences(tables, per_row, indices(batch + 1), decodes, batch))
         gpu.silu_mul(floats(batch, 2 * model.inner))
         gpu.mask_logits(floats(batch, vocab_size), torch.empty(batch, vocab_size // 32, dtype=torch.int32))
         gpu.sample(floats(batch, vocab_size), per_row, per_row, state)
@@ -80,10 +83,10 @@ def spilled_bytes(compiled, folder):
 
 def test_the_package_has_every_operation_with_its_signature():
     operations = {name: method for name, method in vars(ops.Ops).items() if not name.startswith("_")}
-    assert ["PACKED", *sorted(operations)] == gpu.__all__
+    assert sorted(operations) == gpu.__all__
     for name, method in operations.items():
-        _, *parameters = inspect.signature(method).parameters.values()
-        assert list(inspect.signature(getattr(gpu, name)).parameters.values()) == parameters
+        _, *parameters = inspect.signature(method).parameters
+        assert list(inspect.signature(getattr(gpu, name)).parameters) == parameters
 
 
 def test_no_kernel_is_missed():

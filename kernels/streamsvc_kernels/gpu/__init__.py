@@ -7,22 +7,21 @@ except for activations that are only read. A block table may be a slice of a wid
 """
 
 from streamsvc_kernels.gpu.activation import silu_mul
-from streamsvc_kernels.gpu.decode import decode_attention
 from streamsvc_kernels.gpu.mask import mask_logits
 from streamsvc_kernels.gpu.norm import add_rms_norm
-from streamsvc_kernels.gpu.prefill import prefill_attention
+from streamsvc_kernels.gpu.paged_attention import attention
 from streamsvc_kernels.gpu.rope import rope_and_store
 from streamsvc_kernels.gpu.sampling import sample
-from streamsvc_kernels.reference import PACKED, linear
+from streamsvc_kernels.reference import embed, linear, select_rows  # torch's own kernels suit these
 
 __all__ = [
-    "PACKED",
     "add_rms_norm",
-    "decode_attention",
+    "attention",
+    "embed",
     "linear",
     "mask_logits",
-    "prefill_attention",
     "rope_and_store",
     "sample",
+    "select_rows",
     "silu_mul",
 ]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from streamsvc_kernels.gpu.attention import STAGES, attend, keys_per_block, padded
+from streamsvc_kernels.gpu.softmax import STAGES, attend, keys_per_block, padded
 
 # A few times what a card runs at once, so that one long sequence among short ones is still divided.
 TARGET_PROGRAMS = 2048

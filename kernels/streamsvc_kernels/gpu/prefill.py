@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from streamsvc_kernels.gpu.attention import MIN_DOT, STAGES, attend, keys_per_block, padded
+from streamsvc_kernels.gpu.softmax import MIN_DOT, STAGES, attend, keys_per_block, padded
 
 
 @triton.jit(

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from streamsvc_kernels.ops import PAGE_SIZE
+from streamsvc_kernels.constants import PAGE_SIZE
+from streamsvc_kernels.ops import KVCache
 
 BLOCK_HEADS = 8
 
@@ -19,7 +20,7 @@ def _store_halves(to: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tenso
 def rope_and_store_kernel(
     qkv: tl.tensor,
     qk_norm: tl.tensor | None,
-    rotations: tl.tensor,
+    rotations: tl.tensor | None,
     positions: tl.tensor,
     slot_mapping: tl.tensor,
     q: tl.tensor,
@@ -47,8 +48,9 @@ def rope_and_store_kernel(
     source = qkv + (token * (H + 2 * G) + heads) * D + dims
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + D // 2, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotations + position * D + dims, dims < D // 2, 0.0)
-    sin = tl.load(rotations + position * D + D // 2 + dims, dims < D // 2, 0.0)
+    if rotations is not None:  # loaded early, so that the wait overlaps with the work below
+        cos = tl.load(rotations + position * D + dims, dims < D // 2, 0.0)
+        sin = tl.load(rotations + position * D + D // 2 + dims, dims < D // 2, 0.0)
 
     kv_heads = tl.where(heads < H + G, heads - H, heads - H - G)
     cached = ((slot // PAGE_SIZE * G + kv_heads) * PAGE_SIZE + slot % PAGE_SIZE) * D + dims
@@ -59,7 +61,8 @@ def rope_and_store_kernel(
         gains = qk_norm + tl.where(heads < H, 0, D) + dims
         low *= scale * tl.load(gains, inside, 0.0).to(tl.float32)
         high *= scale * tl.load(gains + D // 2, inside, 0.0).to(tl.float32)
-    low, high = low * cos - high * sin, high * cos + low * sin
+    if rotations is not None:
+        low, high = low * cos - high * sin, high * cos + low * sin
     _store_halves(q + (token * H + heads) * D + dims, low, high, is_query, D)
     _store_halves(keys + cached, low, high, is_key, D)
 
@@ -68,13 +71,12 @@ def rope_and_store(
     qkv: Tensor,
     qk_norm: Tensor | None,
     eps: float,
-    rotations: Tensor,
+    rotations: Tensor | None,
     positions: Tensor,
     slot_mapping: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache: KVCache,
 ) -> Tensor:
-    _, groups, _, size = keys.shape
+    _, groups, _, size = cache.keys.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
     q = qkv.new_empty(tokens, all_heads - 2 * groups, size)
     rope_and_store_kernel[tokens, triton.cdiv(all_heads, BLOCK_HEADS)](
@@ -84,8 +86,8 @@ def rope_and_store(
         positions,
         slot_mapping,
         q,
-        keys,
-        values,
+        cache.keys,
+        cache.values,
         eps,
         H=q.shape[1],
         G=groups,
@@ -95,4 +97,4 @@ def rope_and_store(
         BLOCK_HALF=triton.next_power_of_2(size // 2),
         num_warps=2,
     )
-    return q
+    return q.flatten(1)

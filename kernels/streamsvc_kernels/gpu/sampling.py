@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from streamsvc_kernels import ops
+from streamsvc_kernels import constants, ops
 
 TILE = tl.constexpr(128)
 SURVEY_TILES = tl.constexpr(16)  # the tiles of one surveying program
@@ -34,15 +34,15 @@ INF = tl.constexpr(float("inf"))
 INF_BITS = tl.constexpr(0x7F800000)
 HUGE = tl.constexpr(1e30)
 
-TEMPERATURE = tl.constexpr(ops.TEMPERATURE)
-TOP_K = tl.constexpr(ops.TOP_K)
-TOP_P = tl.constexpr(ops.TOP_P)
-MIN_P = tl.constexpr(ops.MIN_P)
-PRESENCE_PENALTY = tl.constexpr(ops.PRESENCE_PENALTY)
-FREQUENCY_PENALTY = tl.constexpr(ops.FREQUENCY_PENALTY)
-REPETITION_PENALTY = tl.constexpr(ops.REPETITION_PENALTY)
-ADJUSTED = tl.constexpr(ops.ADJUSTED)
-SETTINGS = tl.constexpr(ops.SETTINGS)
+TEMPERATURE = tl.constexpr(constants.TEMPERATURE)
+TOP_K = tl.constexpr(constants.TOP_K)
+TOP_P = tl.constexpr(constants.TOP_P)
+MIN_P = tl.constexpr(constants.MIN_P)
+PRESENCE_PENALTY = tl.constexpr(constants.PRESENCE_PENALTY)
+FREQUENCY_PENALTY = tl.constexpr(constants.FREQUENCY_PENALTY)
+REPETITION_PENALTY = tl.constexpr(constants.REPETITION_PENALTY)
+ADJUSTED = tl.constexpr(constants.ADJUSTED)
+SETTINGS = tl.constexpr(constants.SETTINGS)
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _settings(setting: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Whether a seat samples, its inverse temperature, and its filters, which are off if it is greedy."""
+    """Whether a request samples, its inverse temperature, and its filters, which are off if it is greedy."""
     temperature = tl.load(setting + TEMPERATURE)
     top_k, top_p, min_p = tl.load(setting + TOP_K), tl.load(setting + TOP_P), tl.load(setting + MIN_P)
     random = temperature > 0
@@ -102,10 +102,10 @@ def _penalise(logits: tl.tensor, counts: tl.tensor, setting: tl.tensor) -> tl.te
     return tl.where(counts > 0, damped, logits) - penalty
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["request_indices", "positions"])
 def survey_kernel(
     logits: tl.tensor,
-    seats: tl.tensor,
+    request_indices: tl.tensor,
     positions: tl.tensor,
     settings: tl.tensor,
     seeds: tl.tensor,
@@ -123,13 +123,13 @@ def survey_kernel(
     tiles = tl.program_id(0) * SURVEY_TILES + tl.arange(0, SURVEY_TILES)
     tokens = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
     x = tl.load(logits + row * V + tokens, tokens < V, -INF).to(tl.float32)
-    seat = tl.load(seats + row).to(tl.int64)
-    setting = settings + seat * SETTINGS
+    request = tl.load(request_indices + row).to(tl.int64)
+    setting = settings + request * SETTINGS
     random, coldness, top_k, top_p, min_p = _settings(setting, V)
 
     if tl.load(setting + ADJUSTED) != 0:
-        x = _penalise(x, tl.load(counts + seat * V + tokens, tokens < V, 0), setting)
-        x += tl.load(bias + seat * V + tokens, tokens < V, 0.0)
+        x = _penalise(x, tl.load(counts + request * V + tokens, tokens < V, 0), setting)
+        x += tl.load(bias + request * V + tokens, tokens < V, 0.0)
     # NaN counts as -inf from here on. So does the padding past V, which loses every tie to token 0.
     x = tl.where((x > -HUGE) & (tokens < V), tl.minimum(x, HUGE), -INF)
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
@@ -141,7 +141,7 @@ def survey_kernel(
     lead = -depths
     # Noise is most of this kernel's work, and a top-k row draws later, from a few tiles.
     if random & (top_k == 0):
-        lead += _noise(_noise_key(tl.load(seeds + seat), tl.load(positions + row)), tokens)
+        lead += _noise(_noise_key(tl.load(seeds + request), tl.load(positions + row)), tokens)
         tl.store(masses + summaries, tl.sum(tl.exp(-depths), 1))
     best, winner = tl.max(lead, 1, return_indices=True)
     tl.store(peaks + summaries, peak)
@@ -244,9 +244,9 @@ def _redraw_into_nucleus(
     return token
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["request_indices", "positions"])
 def choose_kernel(
-    seats: tl.tensor,
+    request_indices: tl.tensor,
     positions: tl.tensor,
     settings: tl.tensor,
     seeds: tl.tensor,
@@ -263,8 +263,8 @@ def choose_kernel(
     BLOCK_TILES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row).to(tl.int64)
-    _, coldness, top_k, top_p, min_p = _settings(settings + seat * SETTINGS, V)
+    request = tl.load(request_indices + row).to(tl.int64)
+    _, coldness, top_k, top_p, min_p = _settings(settings + request * SETTINGS, V)
 
     tiles = tl.arange(0, BLOCK_TILES)
     peak = tl.load(peaks + row * TILES + tiles, tiles < TILES, -INF)
@@ -275,7 +275,7 @@ def choose_kernel(
 
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
         adjusted += row * TILES * TILE
-        key = _noise_key(tl.load(seeds + seat), tl.load(positions + row))
+        key = _noise_key(tl.load(seeds + request), tl.load(positions + row))
         limit = tl.where(min_p > 0, -tl.log(min_p), INF)
         depth = _depth(tl.load(adjusted + token), top, coldness)
         # No pass looks deeper than `bound`: without top-k, redraws only ever climb from the first draw.
@@ -298,10 +298,10 @@ def choose_kernel(
             token = _redraw_into_nucleus(shortlist, token, top_p * total, key)
 
     tl.store(out + row, token)
-    tl.atomic_add(counts + seat * V + token, 2, sem="relaxed")  # padded rows share a seat
+    tl.atomic_add(counts + request * V + token, 2, sem="relaxed")  # padded rows share a request index
 
 
-def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: ops.SamplingState) -> Tensor:
+def sample(logits: Tensor, request_indices: Tensor, positions: Tensor, state: ops.SamplingState) -> Tensor:
     batch, vocab_size = logits.shape
     programs = triton.cdiv(vocab_size, SURVEY_TILES.value * TILE.value)
     tiles = programs * SURVEY_TILES.value
@@ -310,7 +310,7 @@ def sample(logits: Tensor, seats: Tensor, positions: Tensor, state: ops.Sampling
     winners, tile_lists = logits.new_empty(2, batch, tiles, dtype=torch.int32)
     out = logits.new_empty(batch, dtype=torch.int32)
 
-    requests = (seats, positions, state.settings, state.seeds, state.counts)
+    requests = (request_indices, positions, state.settings, state.seeds, state.counts)
     survey = (adjusted, peaks, masses, leads, winners)
     survey_kernel[programs, batch](
         logits.contiguous(), *requests, state.bias, *survey, V=vocab_size, TILES=tiles

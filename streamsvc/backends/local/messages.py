@@ -53,6 +53,7 @@ class Abort(Struct, tag=True, array_like=True):
 class Progress(Struct, tag=True):
     text: str
     warning: bool = False
+    unfinished: bool = False  # it is a progress bar, which the next message redraws
 
 
 class Ready(Struct, tag=True):

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors: the CPU streams its weights faster
-    # An idle OpenMP thread spins for milliseconds by default, which is ruinous when two share a core.
+    # torch's idle OpenMP threads spin for milliseconds by default, which is ruinous when two share a core.
     "GOMP_SPINCOUNT": "10000",
     "TRITON_DEFAULT_FP_FUSION": "1",  # fused multiply-adds, whichever default a Triton release has
 }
@@ -108,8 +108,9 @@ class EngineProcess:
                             self.stats = stats
                             for id, output in outputs.items():
                                 self._deliver(id, output)
-                        case Progress(text, warning):
-                            log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+                        case Progress(text, warning, unfinished):
+                            level = logging.WARNING if warning else logging.INFO
+                            log.log(level, "%s", text, extra={"unfinished": unfinished})
                         case Ready(max_model_len, vocab_size):
                             self.max_model_len, self.vocab_size = max_model_len, vocab_size
                             self._ready.set()
@@ -128,19 +129,36 @@ def _grammar_failure(reason: str) -> RequestError:
     return RequestError(f"the schema could not be followed: {reason}", code="unsupported_schema")
 
 
+def _command(module: str, folder: Path, options: EngineOptions) -> list[str]:
+    arguments = [str(folder), msgspec.json.encode(options).decode()]
+    return [sys.executable, "-P", "-m", f"streamsvc.engine.{module}", *arguments]
+
+
+def _environment() -> dict[str, str]:
+    """With our own module path, both processes run the same code."""
+    return {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def check_before_download(folder: Path, options: EngineOptions) -> None:
+    """Raise `LoadError` if the model's small files show that the engine can't run it. It takes seconds."""
+    command = _command("preflight", folder, options)
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=_environment(), text=True
+    )
+    if reason := result.stdout.strip():
+        raise LoadError(reason)
+
+
 @asynccontextmanager
 async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
     """Spawn the engine, which loads in the background: await its `ready`."""
     ours, theirs = socket.socketpair()
-    arguments = str(theirs.fileno()), str(folder), msgspec.json.encode(options).decode()
-    # With our own path, both processes run the same code.
-    environment = {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with theirs:
         process = subprocess.Popen(  # noqa: ASYNC220 (it returns at once)
-            [sys.executable, "-P", "-m", "streamsvc.engine.worker", *arguments],
+            [*_command("worker", folder, options), str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=environment,
+            env=_environment(),
             start_new_session=True,  # Ctrl-C is for the front end, which ends its requests first
         )
     try:

@@ -1,1 +1,1 @@
-"""The general path: transformers' own model code, under our scheduler, sampler and constraints."""
+"""The fallback path: transformers' own model code, under our scheduler, sampler and grammars."""

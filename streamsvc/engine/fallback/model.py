@@ -18,7 +18,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
-class Past:
+class SequenceCache:
     """What a model remembers of a sequence's first `length` tokens."""
 
     length: int = 0
@@ -41,7 +41,7 @@ def max_positions(config: PreTrainedConfig) -> int | None:
     return stated
 
 
-class Model:
+class TransformersModel:
     def __init__(self, module: torch.nn.Module, config: PreTrainedConfig, device: torch.device) -> None:
         self.device, self._module = device, module
         self._takes = inspect.signature(module.forward).parameters
@@ -50,18 +50,18 @@ class Model:
         self._switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
     @torch.inference_mode()
-    def advance(self, past: Past, tokens: list[int], end: int) -> Tensor:
-        """Bring `past` up to `tokens[:end]`, and return the `[V]` float32 logits that follow."""
-        if past.length <= self._switch < end:
-            past.length, past.cache = 0, {}
-        ids = upload([tokens[past.length : end]], torch.int64, device=self.device)
+    def advance(self, state: SequenceCache, tokens: list[int], end: int) -> Tensor:
+        """Bring `state` up to `tokens[:end]`, and return the `[V]` float32 logits that follow."""
+        if state.length <= self._switch < end:
+            state.length, state.cache = 0, {}
+        ids = upload([tokens[state.length : end]], torch.int64, device=self.device)
         optional = {
-            "position_ids": torch.arange(past.length, end, device=self.device)[None],
+            "position_ids": torch.arange(state.length, end, device=self.device)[None],
             "logits_to_keep": 1,
         }
         taken = {name: value for name, value in optional.items() if name in self._takes}
-        output = self._module(input_ids=ids, use_cache=True, return_dict=True, **taken, **past.cache)
-        past.cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        past.length = end if past.cache else 0
+        output = self._module(input_ids=ids, use_cache=True, return_dict=True, **taken, **state.cache)
+        state.cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
+        state.length = end if state.cache else 0
         logits: Tensor = output["logits"][0, -1].to(torch.float32, copy=True)
         return logits

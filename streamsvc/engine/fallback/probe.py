@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from streamsvc.engine.fallback.model import Model, Past
+from streamsvc.engine.fallback.model import SequenceCache, TransformersModel
 
 # The logits' error as a share of their spread. A false alarm costs only the chunking of prompts.
 _TOLERANCE = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -22,54 +22,54 @@ class Traits(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """A cache takes at most `seat_bytes`, and `token_bytes` for each token."""
+    """A cache takes at most `request_bytes`, and `token_bytes` for each token."""
 
-    seat_bytes: int
+    request_bytes: int
     token_bytes: int
 
 
-def find_traits(model: Model, dtype: torch.dtype, vocab_size: int) -> Traits:
+def find_traits(model: TransformersModel, dtype: torch.dtype, vocab_size: int) -> Traits:
     choose = random.Random(0).choices
     tokens, others = choose(range(vocab_size), k=_LONG), choose(range(vocab_size), k=_SHORT)
 
     def after_cache(end: int, *, interrupted: bool = False) -> Tensor:
-        model.advance(past := Past(), tokens, _SHORT)
+        model.advance(state := SequenceCache(), tokens, _SHORT)
         if interrupted:
-            model.advance(Past(), others, _SHORT)
-        return model.advance(past, tokens, end)
+            model.advance(SequenceCache(), others, _SHORT)
+        return model.advance(state, tokens, end)
 
     def close(logits: Tensor, expected: Tensor) -> bool:
         return bool((logits - expected).square().mean().sqrt() <= _TOLERANCE[dtype] * expected.std())
 
-    whole = model.advance(past := Past(), tokens, _LONG)
+    whole = model.advance(state := SequenceCache(), tokens, _LONG)
     if whole.isnan().any():
         raise ValueError(f"its logits are not numbers in {dtype}; try another --dtype")
     isolated = close(after_cache(_SHORT + 1, interrupted=True), after_cache(_SHORT + 1))
     try:
-        chunked = bool(past.cache) and close(after_cache(_LONG), whole)
+        chunked = bool(state.cache) and close(after_cache(_LONG), whole)
     except (RuntimeError, ValueError, AssertionError):  # its code takes one token after a cache for granted
         chunked = False
-    return Traits(len(whole), bool(past.cache), isolated, chunked)
+    return Traits(len(whole), bool(state.cache), isolated, chunked)
 
 
-def find_footprint(model: Model, window: int) -> Footprint:
+def find_footprint(model: TransformersModel, window: int) -> Footprint:
     """From each layer's size at two lengths. Recurrent states and sliding windows stop growing."""
-    seat_bytes = token_bytes = 0
+    request_bytes = token_bytes = 0
     for (short, sliding), (long, _) in zip(_layers(model, _SHORT), _layers(model, _LONG), strict=True):
         growth = -(-(long - short) // (_LONG - _SHORT))
-        seat_bytes += max(short - growth * _SHORT, 0)
+        request_bytes += max(short - growth * _SHORT, 0)
         if sliding and sliding < window:
-            seat_bytes += growth * sliding
+            request_bytes += growth * sliding
         else:
             token_bytes += growth
-    return Footprint(seat_bytes, token_bytes)
+    return Footprint(request_bytes, token_bytes)
 
 
-def _layers(model: Model, length: int) -> Iterator[tuple[int, int | None]]:
+def _layers(model: TransformersModel, length: int) -> Iterator[tuple[int, int | None]]:
     """The bytes and the sliding window of each part of a cache."""
-    model.advance(past := Past(), [0] * length, length)
+    model.advance(state := SequenceCache(), [0] * length, length)
     seen: set[int] = set()
-    for cache in past.cache.values():
+    for cache in state.cache.values():
         for part in [*getattr(cache, "layers", ()), cache]:
             yield _bytes(part, seen), getattr(part, "sliding_window", None)
 

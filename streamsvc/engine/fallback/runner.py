@@ -1,55 +1,77 @@
-"""Launches a plan as one forward pass for each sequence, and one draw for them all.
+"""Launches a plan as one forward pass for each sequence, and samples for all of them together.
 
 It reads tokens from the sequences, so each step must be read before the next is launched. Pages only
 count memory here: a cache hangs on its sequence, and goes when the scheduler takes the pages back.
 """
 
+from functools import partial
+
 import torch
+from torch import Tensor
 
-from streamsvc.engine.fallback.model import Model, Past
+from streamsvc.engine.fallback.model import SequenceCache, TransformersModel
 from streamsvc.engine.fallback.probe import Traits
-from streamsvc.engine.running.sampler import Draw, Pending, Sampler
-from streamsvc.engine.scheduling.scheduler import Plan
-from streamsvc_kernels.ops import Ops
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.running.cpu_sampling import SamplingStages
+from streamsvc.engine.running.interface import LaunchSampling, PendingTokens
+from streamsvc.engine.running.sampler import Sampler
+from streamsvc.engine.running.transfer import upload
+from streamsvc.engine.scheduling.scheduler import Plan, Span
+from streamsvc_kernels import reference
+from streamsvc_kernels.cpu.kernel_cache import CompileListener
+from streamsvc_kernels.cpu.recorder import Recorder
 
 
-class GeneralRunner(Sampler):
+class FallbackRunner:
     shares_pages = False
 
-    def __init__(self, model: Model, traits: Traits, ops: Ops, pages: int, max_len: int, seats: int) -> None:
-        super().__init__(seats, traits.vocab_size, model.device)
-        self.model, self.traits, self.pages, self.max_len = model, traits, pages, max_len
-        self._ops = ops
+    def __init__(
+        self, model: TransformersModel, traits: Traits, capacity: Capacity, listener: CompileListener
+    ) -> None:
+        self.model = model
+        self.traits = traits
+        self.capacity = capacity
+        self.vocab_size = traits.vocab_size
+        self._sampler = Sampler(capacity.max_running, traits.vocab_size, model.device)
+        # The reference sorts the vocabulary, which is little beside an eager pass on CUDA, but not on a CPU.
+        self._sample = self._sample_with_reference
+        if model.device.type == "cpu":
+            recorder = Recorder(torch.float32)
+            self._stages = SamplingStages(recorder, self._sampler, traits.vocab_size)
+            self._graph = recorder.build(listener)
+            self._sample = self._sample_with_cpu_kernels
 
-    def warm_up(self) -> None:
-        """Compile the sampling kernels now, rather than under the first request."""
-        logits, first = torch.zeros(1, self.vocab_size, device=self.model.device), self._upload([0])
-        self._ops.sample(logits, first, first, self.sampling)
-        self._ops.mask_logits(logits, self.masks[:1])
-
-    def launch(self, plan: Plan) -> Pending:
+    def launch(self, plan: Plan) -> PendingTokens:
         return self.launch_forward(plan)({})
 
-    def launch_forward(self, plan: Plan) -> Draw:
+    def launch_forward(self, plan: Plan) -> LaunchSampling:
         for sequence in plan.admitted:
-            self._take_seat(sequence)
-            sequence.past = Past()
-        rows, places = [], []
-        for sequence, _, end in plan.decodes + plan.chunks:
+            self._sampler.admit(sequence)
+            sequence.runner_state = SequenceCache()
+        rows = []
+        for sequence, _, end in plan.spans:
             if end == len(sequence.tokens):
-                rows.append(self.model.advance(sequence.past, sequence.tokens, end))
-                places.append((sequence.seat, end - 1))
+                rows.append(self.model.advance(sequence.runner_state, sequence.tokens, end))
             elif self.traits.chunked:  # otherwise the whole prompt runs with its last chunk
-                self.model.advance(sequence.past, sequence.tokens, end)
+                self.model.advance(sequence.runner_state, sequence.tokens, end)
         if not rows:
-            return lambda _: Pending(list)
-        logits, size = torch.stack(rows), len(rows)
-        seats, positions = self._upload(places).T.contiguous()
-        constrained = any(sequence.job.constraint for sequence in plan.sampled)
+            return lambda _masks: PendingTokens(list)
+        logits = torch.stack(rows)
+        masked = any(sequence.job.constraint for sequence in plan.sampled)
+        sample = partial(self._sample, logits, plan.sampled_spans, masked)
+        return self._sampler.second_half(plan, logits, len(logits), sample)
 
-        def masked_draw() -> None:
-            if constrained:
-                self._ops.mask_logits(logits, self.masks[:size])
-            self.tokens[:size] = self._ops.sample(logits, seats, positions, self.sampling)
+    def _sample_with_reference(self, logits: Tensor, spans: list[Span], masked: bool) -> None:
+        owners = [(span.sequence.request_index, span.end - 1) for span in spans]
+        request_indices, positions = upload(owners, device=logits.device).T
+        if masked:
+            reference.mask_logits(logits, self._sampler.masks[: len(logits)])
+        tokens = reference.sample(logits, request_indices, positions, self._sampler.state)
+        self._sampler.tokens[: len(tokens)] = tokens
 
-        return self._second_half(plan, logits, size, masked_draw)
+    def _sample_with_cpu_kernels(self, logits: Tensor, spans: list[Span], masked: bool) -> None:
+        self._stages.logits[: len(logits)] = logits
+        self._stages.describe_rows(spans)
+        self._stages.masked_rows.set(len(logits) if masked else 0)
+        self._stages.sampled_rows.set(len(logits))
+        self._graph.run()

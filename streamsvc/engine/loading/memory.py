@@ -11,7 +11,7 @@ _CGROUPS = {
 }
 
 
-def free_bytes(root: Path = Path("/")) -> int:
+def free_host_bytes(root: Path = Path("/")) -> int:
     machine = _figure(root / "proc/meminfo", "MemAvailable:") * 1024
     return max(min([machine, *_left_in_cgroups(root)]), 0)
 

@@ -1,1 +1,34 @@
-"""The architectures of the fast path."""
+"""The architectures of the fast path, one file each, and the table that finds one for a config."""
+
+from typing import Any
+
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models.config import ModelConfig, NeedsFallback
+from streamsvc.engine.models.interface import Model
+from streamsvc.engine.models.llama import Llama
+from streamsvc.engine.models.mistral import Mistral
+from streamsvc.engine.models.qwen2 import Qwen2
+from streamsvc.engine.models.qwen3 import Qwen3
+from streamsvc.engine.models.smollm3 import SmolLM3
+
+ARCHITECTURES: dict[str, type[Model]] = {  # by `model_type`
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "smollm3": SmolLM3,
+}
+
+
+def parse_config(raw: dict[str, Any]) -> ModelConfig:
+    """Raises `NeedsFallback` if the config asks for anything that its architecture here doesn't have."""
+    model_type = raw["model_type"]
+    if model_type not in ARCHITECTURES:
+        raise NeedsFallback(f"streamsvc has no code of its own for model_type {model_type!r}")
+    return ARCHITECTURES[model_type].config_type.parse(raw)
+
+
+def build_model(config: ModelConfig, weights: WeightReader, max_len: int) -> Model:
+    model = ARCHITECTURES[config.model_type](config, weights, max_len)
+    weights.check_all_read()
+    return model

@@ -1,77 +1,131 @@
-"""One decoder for Llama, Mistral, Qwen2 and Qwen3, over any implementation of the operations."""
+"""Llama 1 to 3, and SmolLM2: pre-norm layers of grouped-query attention with RoPE, and a gated MLP.
 
-from typing import NamedTuple
+Mistral, Qwen2, Qwen3 and SmolLM3 differ from it only in their attention, so they are subclasses.
+"""
 
-import torch
-from torch import Tensor
+from typing import ClassVar, NamedTuple
 
-from streamsvc.engine.loading.weights import Weights
-from streamsvc.engine.models.config import ModelConfig
-from streamsvc.engine.models.rope import rotation_table
-from streamsvc_kernels.ops import PAGE_SIZE, Linear, Ops
-
-
-class Batch(NamedTuple):
-    """T tokens of B sequences. Decoding sequences come first, one token each; then chunks of prompts."""
-
-    tokens: Tensor  # [T]
-    positions: Tensor  # [T]
-    slot_mapping: Tensor  # [T]
-    block_tables: Tensor  # [B, pages]
-    lengths: Tensor  # [B], these tokens included
-    decodes: int
-    query_starts: Tensor | None = None  # [chunks + 1], counted from the first chunk
-    max_query_len: int = 0
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models.blocks.attention import Attention, AttentionOptions
+from streamsvc.engine.models.blocks.layers import AddRMSNorm, GatedMLP, Linear
+from streamsvc.engine.models.blocks.rope import RopeModelConfig, rotation_table
+from streamsvc.engine.models.config import Count, NeedsFallback
+from streamsvc.engine.models.interface import KVCacheSpec, Model
+from streamsvc.protocol.errors import LoadError
+from streamsvc_kernels.ops import Batch, KVCache, Ops, Rows
 
 
-class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, max_len: int) -> None:
-        self.config, self.ops, self.max_len = config, ops, max_len
-        self.weights = weights.in_layout(packed=ops.PACKED)
-        self.rotations = rotation_table(config.rope, config.head_size, max_len).to(weights.norm.device)
+class LlamaConfig(RopeModelConfig, frozen=True, kw_only=True):
+    FIXED: ClassVar = RopeModelConfig.FIXED | {"hidden_act": ("silu", "swish")}
+    IGNORED: ClassVar = RopeModelConfig.IGNORED | {"is_llama_config", "max_sequence_length"}
 
-    def empty_cache(self, pages: int) -> Tensor:
-        """Left uninitialised: on the CPU, a page then costs no memory until it is used."""
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    layer_types: list[str] | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def sliding_window_of(self, layer: int) -> int | None:
+        """None if the layer sees the whole sequence."""
+        return None
+
+    def check(self) -> None:
+        super().check()
+        if self.num_attention_heads % self.kv_heads:
+            raise LoadError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.layer_types is None:
+            return
+        if len(self.layer_types) != self.num_hidden_layers:
+            raise LoadError("layer_types doesn't have an entry for each of num_hidden_layers")
+        for layer, stated in enumerate(self.layer_types):
+            if stated != ("sliding_attention" if self.sliding_window_of(layer) else "full_attention"):
+                raise NeedsFallback.for_key(f"layer_types[{layer}]", stated)
+
+
+class Layer(NamedTuple):
+    attention_norm: AddRMSNorm
+    attention: Attention
+    mlp_norm: AddRMSNorm
+    mlp: GatedMLP
+
+
+class Llama(Model):
+    config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
+
+    def __init__(self, config: LlamaConfig, weights: WeightReader, max_len: int) -> None:
+        super().__init__(config, weights, max_len)
+        self.config = config
+        self._rotations = rotation_table(config.rope(), config.head_size, max_len).to(weights.device)
+        self.embedding, head = weights.embedding_and_head(
+            "model.embed_tokens.weight",
+            "lm_head.weight",
+            (config.vocab_size, config.hidden_size),
+            tied=config.tie_word_embeddings,
+        )
+        self.head = Linear(head)
+        self._layers = [self._read_layer(weights, layer) for layer in range(config.num_hidden_layers)]
+        self._final_norm = self._read_norm(weights, "model.norm")
+
+    def forward(self, ops: Ops[Rows], batch: Batch[Rows], caches: list[KVCache]) -> Rows:
+        residual = ops.embed(batch.tokens, self.embedding)  # [T, hidden]
+        update = None  # the last block's output, which the next norm adds to the residual
+        sequences = batch.sequences
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x = layer.attention_norm(ops, update, residual)
+            q = layer.attention.project_and_store(ops, x, batch, cache)
+            if layer is self._layers[-1] and batch.sampled:  # the caches are complete
+                q = ops.select_rows(q, batch.sampled.indices)
+                residual = ops.select_rows(residual, batch.sampled.indices)
+                sequences = batch.sampled.sequences
+            update = layer.attention.attend(ops, q, sequences, cache)
+            x = layer.mlp_norm(ops, update, residual)
+            update = layer.mlp(ops, x)
+        return self.head(ops, self._final_norm(ops, update, residual))
+
+    def cache_specs(self) -> list[KVCacheSpec]:
+        return [layer.attention.cache_spec for layer in self._layers]
+
+    def attention_options(self, layer: int) -> AttentionOptions:
         config = self.config
-        return self.weights.norm.new_empty(
-            config.layers, 2, pages, config.kv_heads, PAGE_SIZE, config.head_size
+        return AttentionOptions(
+            hidden_size=config.hidden_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            window=config.sliding_window_of(layer) or config.max_positions,
+            rotations=self._rotations,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
         )
 
-    def logits(self, batch: Batch, cache: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Store the batch's keys and values in `cache`, and return the logits that follow `rows` (or all)."""
-        x = self.weights.embed(batch.tokens)
-        residual = torch.zeros_like(x)
-        x = self._layers(x, residual, batch, cache)
-        if rows is not None:
-            x, residual = x[rows], residual[rows]
-        x = self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.eps)
-        return self.ops.linear(x, self.weights.head, None)
+    def _read_layer(self, weights: WeightReader, layer: int) -> Layer:
+        config = self.config
+        name = f"model.layers.{layer}"
+        return Layer(
+            attention_norm=self._read_norm(weights, f"{name}.input_layernorm"),
+            attention=Attention(weights, f"{name}.self_attn", self.attention_options(layer)),
+            mlp_norm=self._read_norm(weights, f"{name}.post_attention_layernorm"),
+            mlp=GatedMLP.read(
+                weights, f"{name}.mlp", config.hidden_size, config.intermediate_size, bias=config.mlp_bias
+            ),
+        )
 
-    def _layers(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        """Each block's output is added to `residual` by the norm that follows it."""
-        ops, layers, eps = self.ops, self.weights.layers, self.config.eps
-
-        def project(x: Tensor, linear: Linear, n: int) -> Tensor:
-            return ops.linear(x, linear.weight[n], None if linear.bias is None else linear.bias[n])
-
-        for n, (keys, values) in enumerate(cache):
-            qkv = project(ops.add_rms_norm(x, residual, layers.attention_norm[n], eps), layers.qkv, n)
-            qk_norm = None if layers.qk_norm is None else layers.qk_norm[n]
-            q = ops.rope_and_store(
-                qkv, qk_norm, eps, self.rotations, batch.positions, batch.slot_mapping, keys, values
-            )
-            x = project(self._attend(q, keys, values, batch, self.config.windows[n]), layers.output, n)
-            gate_up = project(ops.add_rms_norm(x, residual, layers.mlp_norm[n], eps), layers.gate_up, n)
-            x = project(ops.silu_mul(gate_up), layers.down, n)
-        return x
-
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, window: int) -> Tensor:
-        out, n, tables, lengths = torch.empty_like(q), batch.decodes, batch.block_tables, batch.lengths
-        if n:
-            self.ops.decode_attention(q[:n], keys, values, tables[:n], lengths[:n], window, out[:n])
-        if batch.query_starts is not None:
-            queries = batch.query_starts, batch.max_query_len
-            self.ops.prefill_attention(
-                q[n:], keys, values, tables[n:], lengths[n:], *queries, window, out[n:]
-            )
-        return out.flatten(1)
+    def _read_norm(self, weights: WeightReader, name: str) -> AddRMSNorm:
+        return AddRMSNorm(
+            weights.vector({f"{name}.weight": self.config.hidden_size}), self.config.rms_norm_eps
+        )

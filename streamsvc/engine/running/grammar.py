@@ -28,7 +28,7 @@ def grammar_tokenizer(table: TokenTable, vocab_size: int) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(described), eos_token=stops)
 
 
-class Guide:
+class GrammarMatcher:
     """Compiling, which is the constructor, releases the GIL."""
 
     def __init__(self, tokenizer: LLTokenizer, constraint: Constraint) -> None:

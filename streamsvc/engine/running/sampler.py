@@ -1,72 +1,85 @@
-"""The half of a runner that turns logits into tokens: each seat's settings, the masks, and the draw."""
+"""The state that turns logits into tokens: each running request's settings, and a step's masks and tokens.
+
+The runner that owns a sampler calls the sampling kernels, since they are part of its graph.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from streamsvc.backends.interface import Scored
-from streamsvc.engine.running.logprobs import Logprobs
+from streamsvc.engine.running.interface import LaunchSampling, PendingTokens
+from streamsvc.engine.running.logprobs import StepLogprobs
 from streamsvc.engine.running.transfer import download, upload
 from streamsvc.engine.scheduling.scheduler import Plan, Sequence
-from streamsvc_kernels.ops import SETTINGS, SamplingState
-
-
-class Pending(NamedTuple):
-    """Calling either waits for the device. Both go by row, which is the place in `plan.sampled`."""
-
-    tokens: Callable[[], list[int]]
-    logprobs: Callable[[], dict[int, Scored]] = dict
-
-
-Draw = Callable[[dict[int, bytes]], Pending]  # starts the second half of a step, given some rows' masks
+from streamsvc_kernels import constants
+from streamsvc_kernels.ops import SamplingState
 
 
 class Sampler:
-    def __init__(self, seats: int, vocab_size: int, device: torch.device) -> None:
-        self.seats, self.vocab_size = seats, vocab_size
+    def __init__(self, max_running: int, vocab_size: int, device: torch.device) -> None:
         self._upload = partial(upload, device=device)
-        zeros, empty = partial(torch.zeros, device=device), partial(torch.empty, device=device)
-        self.sampling = SamplingState(  # one row a seat, and a last one for padding
-            settings=zeros(seats + 1, SETTINGS),
-            seeds=zeros(seats + 1, dtype=torch.int64),
-            counts=empty(seats + 1, vocab_size, dtype=torch.int32),
-            bias=empty(seats + 1, vocab_size, dtype=torch.float32),
+        requests = max_running + 1  # a batch's padding uses the last row
+        self.state = SamplingState(
+            settings=torch.zeros(requests, constants.SETTINGS, device=device),
+            seeds=torch.zeros(requests, dtype=torch.int64, device=device),
+            counts=torch.empty(requests, vocab_size, dtype=torch.int32, device=device),
+            bias=torch.empty(requests, vocab_size, dtype=torch.float32, device=device),
         )
-        self.tokens = zeros(seats, dtype=torch.int32)
-        self.masks = zeros(seats, -(-vocab_size // 32), dtype=torch.int32)  # only a draw by itself reads them
+        self.tokens = torch.zeros(max_running, dtype=torch.int32, device=device)
+        self.masks = torch.zeros(max_running, -(-vocab_size // 32), dtype=torch.int32, device=device)
 
-    def _second_half(self, plan: Plan, logits: Tensor, size: int, masked_draw: Callable[[], object]) -> Draw:
-        """`masked_draw` takes `size` rows of `logits` and `self.masks` to `self.tokens`."""
-        wanted = {row: n for row, s in enumerate(plan.sampled) if (n := s.job.top_logprobs) is not None}
-        logprobs = Logprobs(logits, wanted) if wanted else None
+    def admit(self, sequence: Sequence) -> None:
+        """Fill in the row of a request that starts to run, or that resumes after a preemption."""
+        row = sequence.request_index
+        sampling = sequence.job.sampling
+        penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
+        adjusted = penalties != (0, 0, 1) or bool(sampling.logit_bias)
+        settings = {
+            constants.TEMPERATURE: sampling.temperature,
+            constants.TOP_K: sampling.top_k,
+            constants.TOP_P: sampling.top_p,
+            constants.MIN_P: sampling.min_p,
+            constants.PRESENCE_PENALTY: sampling.presence_penalty,
+            constants.FREQUENCY_PENALTY: sampling.frequency_penalty,
+            constants.REPETITION_PENALTY: sampling.repetition_penalty,
+            constants.ADJUSTED: adjusted,
+        }
+        in_order = [settings[column] for column in range(constants.SETTINGS)]
+        self.state.settings[row] = self._upload(in_order, torch.float32)
+        self.state.seeds[row].fill_(sampling.seed)
+        if not adjusted:
+            return
+        prompt, generated = self._upload(sequence.tokens, torch.int64).tensor_split(
+            [len(sequence.job.prompt)]
+        )
+        counts = self.state.counts[row].zero_()
+        counts.index_fill_(0, prompt, 1)
+        counts.index_add_(0, generated, torch.full_like(generated, 2, dtype=torch.int32))
+        biased_tokens = self._upload(list(sampling.logit_bias), torch.int64)
+        bias = self.state.bias[row].zero_()
+        bias[biased_tokens] = self._upload(list(sampling.logit_bias.values()), torch.float32)
 
-        def draw(masks: dict[int, bytes]) -> Pending:
-            self.masks[:size] = -1
+    def second_half(
+        self, plan: Plan, logits: Tensor, rows: int, mask_and_sample: Callable[[], object]
+    ) -> LaunchSampling:
+        """`mask_and_sample` takes `rows` rows of `logits` and `self.masks` to `self.tokens`."""
+        top_counts = {
+            row: sequence.job.top_logprobs
+            for row, sequence in enumerate(plan.sampled)
+            if sequence.job.top_logprobs is not None
+        }
+        logprobs = StepLogprobs(logits, top_counts) if top_counts else None
+
+        def launch_sampling(masks: dict[int, bytes]) -> PendingTokens:
+            self.masks[:rows] = -1  # every token is allowed
             if masks:
-                words = np.stack(
-                    [np.frombuffer(bits, np.int32, self.masks.shape[1]) for bits in masks.values()]
-                )
-                self.masks[self._upload(list(masks))] = self._upload(words)
-            masked_draw()
+                words = [np.frombuffer(bits, np.int32, self.masks.shape[1]) for bits in masks.values()]
+                self.masks[self._upload(list(masks))] = self._upload(np.stack(words))
+            mask_and_sample()
             tokens = self.tokens[: len(plan.sampled)]
-            return Pending(download(tokens), logprobs.of(tokens) if logprobs else dict)
+            return PendingTokens(download(tokens), logprobs.of(tokens) if logprobs else dict)
 
-        return draw
-
-    def _take_seat(self, sequence: Sequence) -> None:
-        seat, state, wish = sequence.seat, self.sampling, sequence.job.sampling
-        penalties = wish.presence_penalty, wish.frequency_penalty, wish.repetition_penalty
-        adjusted = penalties != (0, 0, 1) or bool(wish.logit_bias)
-        settings = [wish.temperature, wish.top_k, wish.top_p, wish.min_p, *penalties, adjusted]
-        state.settings[seat] = self._upload(settings, torch.float32)
-        state.seeds[seat].fill_(wish.seed)
-        if adjusted:
-            tokens, prompt = self._upload(sequence.tokens, torch.int64), len(sequence.job.prompt)
-            counts = state.counts[seat].zero_().index_fill_(0, tokens[:prompt], 1)
-            counts.index_add_(0, tokens[prompt:], torch.full_like(tokens[prompt:], 2, dtype=torch.int32))
-            biased = self._upload(list(wish.logit_bias), torch.int64)
-            state.bias[seat].zero_()[biased] = self._upload(list(wish.logit_bias.values()), torch.float32)
+        return launch_sampling

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 
-def stage(values: object, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+def on_host(values: object, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
     # A new pinned tensor each time: torch's allocator won't reuse one while a copy from it is pending.
     staged = torch.as_tensor(values, dtype=dtype)
     return staged.pin_memory() if device.type == "cuda" else staged
 
 
 def upload(values: object, dtype: torch.dtype = torch.int32, *, device: torch.device) -> Tensor:
-    return stage(values, device, dtype).to(device, non_blocking=True)
+    return on_host(values, device, dtype).to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Callable[[], list[Any]]:

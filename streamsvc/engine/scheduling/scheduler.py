@@ -4,7 +4,7 @@ Running sequences decode first, oldest first, and prompts share what is left of 
 When pages run out, the youngest sequence gives its own back and queues again.
 
 A step may be planned before the last one's tokens are read. Planning needs their number only: the
-runner keeps each sequence's last token on the device. Steps run in order, so a page or seat may be
+runner keeps each sequence's last token on the device. Steps run in order, so a page or request index may be
 given away, or published to the prefix cache, as soon as the last step that touches it is planned.
 """
 
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from streamsvc.backends.interface import Finish, Job, Output, Stats
 from streamsvc.engine.scheduling.pacing import FEWEST_TOKENS
 from streamsvc.engine.scheduling.pages import Pages, digest, root_digest
-from streamsvc_kernels.ops import PAGE_SIZE
+from streamsvc_kernels.constants import PAGE_SIZE
 
 
 @dataclass(eq=False, slots=True)
@@ -26,16 +26,20 @@ class Sequence:
     unread: int = 0  # tokens that planned steps will add
     computed: int = 0  # tokens that have been through the model, or are planned to
     decoding: bool = False
-    seat: int = 0  # its row of the runner's tables, while it runs
+    request_index: int = 0  # its row of the runner's tables, while it runs
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
     published: int = 0  # pages offered to the prefix cache
     cached_tokens: int = 0
-    past: Any = None  # what a runner keeps of it outside of pages, and gives up with them
+    runner_state: Any = None  # what a runner keeps of it outside of pages, and gives up with them
 
     @property
     def tokens_left(self) -> int:
         return len(self.job.prompt) + self.job.max_tokens - len(self.tokens)
+
+    def slot(self, position: int) -> int:
+        """Where in the KV cache the token at this position goes."""
+        return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
     def digest_pages(self, count: int) -> list[bytes]:
         for start in range(len(self.digests) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
@@ -60,6 +64,16 @@ class Plan:
     sampled: list[Sequence] = field(default_factory=list)  # all decodes, then chunks that end a prompt
 
     @property
+    def spans(self) -> list[Span]:
+        """In the order of the batch."""
+        return self.decodes + self.chunks
+
+    @property
+    def sampled_spans(self) -> list[Span]:
+        """Only the last chunk can stop short of its prompt's end, so the sampled sequences come first."""
+        return self.spans[: len(self.sampled)]
+
+    @property
     def tokens(self) -> int:
         return len(self.decodes) + sum(end - start for _, start, end in self.chunks)
 
@@ -68,12 +82,12 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pages: int, seats: int, token_budget: int, *, prefix_cache: bool = True) -> None:
+    def __init__(self, pages: int, max_running: int, token_budget: int, *, prefix_cache: bool = True) -> None:
         self.pages = Pages(pages)
         self.sequences: dict[int, Sequence] = {}
         self.preemptions = 0
         self._token_budget, self._prefix_cache = token_budget, prefix_cache
-        self._free_seats = list(reversed(range(seats)))
+        self._free_request_indices = list(reversed(range(max_running)))
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
 
@@ -148,7 +162,7 @@ class Scheduler:
         """The sequence whose prompt is under way, or else the next in line if there is room for it."""
         if self._running and not self._running[-1].decoding:
             return self._running[-1]
-        if not self._waiting or not self._free_seats or (sequence := self._waiting[0]).unread:
+        if not self._waiting or not self._free_request_indices or (sequence := self._waiting[0]).unread:
             return None
         reusable = (len(sequence.tokens) - 1) // PAGE_SIZE  # the last token must run, for its logits
         cached = self.pages.find(sequence.digest_pages(reusable)[:reusable]) if self._prefix_cache else []
@@ -162,7 +176,7 @@ class Scheduler:
         sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
         if len(sequence.tokens) == len(sequence.job.prompt):
             sequence.cached_tokens = sequence.computed
-        sequence.seat = self._free_seats.pop()
+        sequence.request_index = self._free_request_indices.pop()
         self._running.append(self._waiting.popleft())
         plan.admitted.append(sequence)
         return sequence
@@ -178,6 +192,8 @@ class Scheduler:
     def _evict(self, sequence: Sequence) -> None:
         self._publish(sequence)
         self._running.remove(sequence)
-        self._free_seats.append(sequence.seat)
+        self._free_request_indices.append(sequence.request_index)
         self.pages.release(sequence.pages)
-        sequence.pages, sequence.decoding, sequence.past = [], False, None
+        sequence.pages = []
+        sequence.decoding = False
+        sequence.runner_state = None

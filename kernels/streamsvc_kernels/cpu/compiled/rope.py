@@ -1,0 +1,78 @@
+"""Everything between the QKV projection and attention: QK-norm, rotation and the write to the cache.
+
+A page of one head's keys is stored as a panel of a matrix, with a row for each token, so that attention can
+multiply by it as by any weights. A page of values is plain `[PAGE_SIZE, D]`.
+"""
+
+from numba import uint64
+
+from streamsvc_kernels.constants import PAGE_SIZE
+from streamsvc_kernels.cpu.calling import Task
+from streamsvc_kernels.cpu.compiled.linear import index_in_panel
+from streamsvc_kernels.cpu.compiled.rowwise import inverse_rms
+from streamsvc_kernels.cpu.compiled.scalars import Array, inlined, jit, narrow
+
+
+@jit
+def rope_and_store(
+    task: Task,
+    q: Array,
+    qkv: Array,
+    heads: int,
+    qk_norm: Array,  # [2, D], or [2, 0] for none
+    eps: float,
+    rotations: Array,  # empty for none
+    positions: Array,
+    slot_mapping: Array,
+    keys: Array,  # [pages, G, PAGE_SIZE * D]
+    values: Array,  # [pages, G, PAGE_SIZE, D]
+    scratch: Array,
+) -> None:
+    """A task is one token."""
+    token = task.number
+    _, kv_heads, _, size = values.shape
+    page, offset = divmod(slot_mapping[token], PAGE_SIZE)
+    head = scratch[task.thread]
+
+    for index in range(heads + kv_heads):
+        is_key = index >= heads
+        source = qkv[token, index * size :]
+        for i in range(size):
+            head[i] = source[i]
+        if qk_norm.shape[1]:
+            _normalise(head, qk_norm[int(is_key)], eps)
+        if len(rotations):
+            _rotate(head, rotations[positions[token]])
+        if is_key:
+            panel = keys[page, index - heads]
+            for i in range(size):
+                panel[uint64(index_in_panel(keys, offset, i))] = narrow(head[i], keys)
+        else:
+            query = q[token, index * size :]
+            for i in range(size):
+                query[i] = narrow(head[i], q)
+
+    for index in range(kv_heads):
+        source = qkv[token, (heads + kv_heads + index) * size :]
+        value = values[page, index, offset]
+        for i in range(size):
+            value[i] = narrow(source[i], values)
+
+
+@inlined
+def _normalise(head: Array, weight: Array, eps: float) -> None:
+    scale = inverse_rms(head, eps)
+    for i in range(len(head)):
+        head[i] *= scale * weight[i]
+
+
+@inlined
+def _rotate(head: Array, rotation: Array) -> None:
+    half = len(head) // 2
+    upper = head[half:]
+    sines = rotation[half:]
+    for i in range(half):
+        low = head[i]
+        high = upper[i]
+        head[i] = low * rotation[i] - high * sines[i]
+        upper[i] = high * rotation[i] + low * sines[i]

@@ -1,0 +1,45 @@
+"""The small kernels between a layer's matrix products. A task is one row."""
+
+import numpy as np
+
+from streamsvc_kernels.cpu.calling import Task
+from streamsvc_kernels.cpu.compiled.scalars import Array, exp, inlined, jit, narrow
+
+
+@jit
+def select_rows(task: Task, out: Array, x: Array, indices: Array, width: int) -> None:
+    selected = out[task.number]
+    source = x[indices[task.number]]
+    for i in range(width):
+        selected[i] = source[i]
+
+
+@inlined
+def inverse_rms(x: Array, eps: float) -> np.float32:
+    squares = np.float32(0)
+    for i in range(len(x)):
+        squares += x[i] * x[i]
+    return np.float32(1 / np.sqrt(squares / len(x) + eps))
+
+
+@jit
+def add_rms_norm(task: Task, out: Array, update: Array, residual: Array, weight: Array, eps: float) -> None:
+    """`update` is empty if there is nothing to add."""
+    total = residual[task.number, : len(weight)]
+    if len(update):
+        added = update[task.number]
+        for i in range(len(total)):
+            total[i] += added[i]
+    scale = inverse_rms(total, eps)
+    normed = out[task.number]
+    for i in range(len(total)):
+        normed[i] = narrow(total[i] * scale * weight[i], out)
+
+
+@jit
+def silu_mul(task: Task, out: Array, gate_up: Array, width: int) -> None:
+    gates = gate_up[task.number]
+    ups = gate_up[task.number, width:]
+    activated = out[task.number]
+    for i in range(width):
+        activated[i] = narrow(gates[i] / (np.float32(1) + exp(-gates[i])) * ups[i], out)

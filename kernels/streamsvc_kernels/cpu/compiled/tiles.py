@@ -1,0 +1,165 @@
+"""The two inner loops of a step. Each keeps the sums of a *tile*, a few tokens or queries, in registers.
+
+Every sum is taken in index order, so a row's result is the same, bit for bit, whatever tile it is in. That
+is why other requests can't change a reply.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from streamsvc_kernels.constants import BAND_ROWS, PANEL_ROWS
+from streamsvc_kernels.cpu.compiled.scalars import BFLOAT16, INT64, TARGET
+from streamsvc_kernels.cpu.compiled.simd import FLOATS, LANES, PAIRS, VectorBuilder
+
+TILE_ROWS = TARGET.tile_rows
+PAIR_ELEMENTS = 2 * PANEL_ROWS  # what a panel holds of two columns
+VALUE_CHUNK = 2 * LANES  # the elements of a value that are weighed at a time
+
+_BAND_VECTORS = BAND_ROWS // LANES
+_PANEL_VECTORS = PANEL_ROWS // LANES
+
+
+def _for_each_tile_size(builder: Any, rows: Any, emit: Callable[[int], None]) -> None:
+    """Emit a loop for each number of rows that a tile can have, and a branch to the one for `rows`."""
+    for size in range(1, TILE_ROWS + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, INT64(size))):
+            emit(size)
+
+
+def _pass_width(tokens: int) -> int:
+    """How many of a band's vectors of outputs fit in registers, and so in one pass over the columns."""
+
+    def registers_needed(width: int) -> int:
+        return tokens * width + min(tokens, width) + 1  # the sums, and their operands
+
+    divisors = [width for width in range(1, _BAND_VECTORS + 1) if _BAND_VECTORS % width == 0]
+    return max(width for width in divisors if registers_needed(width) <= TARGET.registers)
+
+
+SINGLE_PASS_ROWS = max(rows for rows in range(1, TILE_ROWS + 1) if _pass_width(rows) == _BAND_VECTORS)
+
+
+def _in_register_order(tokens: range, vectors: range) -> list[tuple[int, int]]:
+    """A pass's products. The shorter side is the inner loop, whose operands stay in registers."""
+    if len(tokens) < len(vectors):
+        return [(token, vector) for vector in vectors for token in tokens]
+    return [(token, vector) for token in tokens for vector in vectors]
+
+
+@intrinsic
+def multiply_band(
+    _: Any,
+    sums: Any,
+    _first_sum: Any,
+    x: Any,
+    _rows: Any,
+    panels: Any,
+    starts: Any,
+    prefetched: Any,
+    _prefetch_stride: Any,
+) -> Any:
+    """`sums[:rows, first_sum : first_sum + BAND_ROWS] = x[:rows] @ band.T`.
+
+    The band is the three panels that begin at the element offsets `starts` in `panels`, whose last dimension
+    is a panel. Meanwhile the loop prefetches from each offset in `prefetched`, moving on by
+    `prefetch_stride` elements for each pair of columns.
+    """
+    lane_elements = 2 if panels.dtype == BFLOAT16 else 1
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        simd = VectorBuilder(context, builder)
+        sums_value, first_sum, x_value, rows, panels_value, starts_value, prefetched_value, stride = args
+        out = simd.array(sums, sums_value)
+        inputs = simd.array(x, x_value)
+        weights = simd.array(panels, panels_value)
+        panel_starts = cgutils.unpack_tuple(builder, starts_value)
+        prefetch_starts = cgutils.unpack_tuple(builder, prefetched_value)
+        column_pairs = builder.udiv(simd.last_dimension(weights), INT64(PAIR_ELEMENTS))
+
+        def load_weights(vector: int, pair: Any, column: int) -> Any:
+            """The weights of one vector of outputs, for one column of a pair, or for both at once."""
+            panel, part = divmod(vector, _PANEL_VECTORS)
+            within_panel = (pair, PAIR_ELEMENTS), part * LANES * lane_elements
+            pointer = simd.offset(weights.data, panel_starts[panel], *within_panel)
+            if x.dtype == BFLOAT16:
+                return simd.load(pointer, PAIRS)
+            return simd.load_two_vectors(pointer, panels.dtype, second_offset=PANEL_ROWS)[column]
+
+        def load_input(token: int, pair: Any, column: int) -> Any:
+            return simd.broadcast(simd.offset(simd.row(inputs, token), (pair, 2), column))
+
+        def emit_pass(tokens: range, vectors: range, pass_number: int, pass_stride: Any) -> None:
+            totals = {(token, vector): simd.variable(FLOATS(None)) for token in tokens for vector in vectors}
+            with cgutils.for_range(builder, column_pairs) as (pair, _):
+                for start in prefetch_starts:
+                    earlier_passes = (pass_number, column_pairs, pass_stride)
+                    simd.prefetch(simd.offset(weights.data, start, earlier_passes, (pair, pass_stride)))
+                for column in range(1 if x.dtype == BFLOAT16 else 2):
+                    if column and TARGET.registers <= 16:
+                        simd.forget_loads()  # loading the pair again is cheaper than spilling a register
+                    weights_of = cache(partial(load_weights, pair=pair, column=column))
+                    input_of = cache(partial(load_input, pair=pair, column=column))
+                    for token, vector in _in_register_order(tokens, vectors):
+                        simd.add_products(totals[token, vector], weights_of(vector), input_of(token))
+            for (token, vector), total in totals.items():
+                simd.store(total, simd.offset(simd.row(out, token), first_sum, vector * LANES))
+
+        def emit_tile(tokens: int) -> None:
+            width = _pass_width(tokens)
+            passes = _BAND_VECTORS // width
+            pass_stride = builder.udiv(builder.add(stride, INT64(passes - 1)), INT64(passes))
+            for number in range(passes):
+                emit_pass(range(tokens), range(number * width, (number + 1) * width), number, pass_stride)
+
+        _for_each_tile_size(builder, rows, emit_tile)
+
+    return types.void(sums, types.int64, x, types.int64, panels, starts, prefetched, types.int64), emit
+
+
+@intrinsic
+def add_weighted_values(
+    _: Any, sums: Any, weights: Any, _rows: Any, _first_weight: Any, values: Any, prefetched: Any
+) -> Any:
+    """`sums[:rows] += weights[:rows, first_weight : first_weight + len(values)] @ values`.
+
+    It works in whole chunks, so it reads a little past each value, and the rows of `sums` must be padded.
+    For bfloat16 values, a chunk of `sums` has the even elements and then the odd ones. Meanwhile the loop
+    prefetches as much of the array `prefetched` as it reads of `values`.
+    """
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        simd = VectorBuilder(context, builder)
+        sums_value, weights_value, rows, first_weight, values_value, prefetched_value = args
+        out = simd.array(sums, sums_value)
+        factors = simd.array(weights, weights_value)
+        page = simd.array(values, values_value)
+        later_page = simd.array(prefetched, prefetched_value)
+        token_count, head_size = cgutils.unpack_tuple(builder, page.shape)
+
+        def emit_tile(queries: int) -> None:
+            with cgutils.for_range_slice(builder, INT64(0), head_size, INT64(VALUE_CHUNK)) as (column, _):
+                places = {
+                    (query, half): simd.offset(simd.row(out, query), column, half * LANES)
+                    for query in range(queries)
+                    for half in (0, 1)
+                }
+                totals = {key: simd.variable(simd.load(place, FLOATS)) for key, place in places.items()}
+                with cgutils.for_range(builder, token_count) as (token, _):
+                    simd.prefetch(simd.offset(simd.row(later_page, token), column))
+                    chunk = simd.offset(simd.row(page, token), column)
+                    halves = simd.load_two_vectors(chunk, values.dtype, second_offset=LANES)
+                    for query in range(queries):
+                        factor = simd.broadcast(simd.offset(simd.row(factors, query), first_weight, token))
+                        for half in (0, 1):
+                            simd.add_products(totals[query, half], halves[half], factor)
+                for key, place in places.items():
+                    simd.store(totals[key], place)
+
+        _for_each_tile_size(builder, rows, emit_tile)
+
+    return types.void(sums, weights, types.int64, types.int64, values, prefetched), emit

@@ -1,0 +1,1 @@
+"""The layers that architectures share. Each holds its weights, and calls `Ops` to apply them."""

@@ -1,0 +1,31 @@
+"""What the engine's loop asks of a runner."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from streamsvc.backends.interface import Scored
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.scheduling.scheduler import Plan
+
+
+class PendingTokens(NamedTuple):
+    """A launched step's results, by row: the place in `plan.sampled`. Calling either waits for the device."""
+
+    tokens: Callable[[], list[int]]
+    logprobs: Callable[[], dict[int, Scored]] = dict
+
+
+# Launches the second half of a step, given the grammar masks of the rows that have one.
+LaunchSampling = Callable[[dict[int, bytes]], PendingTokens]
+
+
+class Runner(Protocol):
+    capacity: Capacity
+    vocab_size: int
+    shares_pages: bool  # a page holds keys and values, which another prompt can use
+
+    def launch(self, plan: Plan) -> PendingTokens:
+        """Start a whole step."""
+
+    def launch_forward(self, plan: Plan) -> LaunchSampling:
+        """Start only the forward pass, for a step that needs grammar masks or logprobs."""

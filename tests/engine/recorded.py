@@ -1,0 +1,45 @@
+"""The CPU's operations on tensors, as the reference has them: each call records a graph and runs it once."""
+
+import torch
+
+from streamsvc.engine.loading.progress import CompileProgress
+from streamsvc_kernels.cpu.graph import Buffer, RowCount
+from streamsvc_kernels.cpu.recorder import Recorder
+from streamsvc_kernels.ops import Sequences
+
+# Which arguments of each operation are `Rows`.
+_ROW_ARGUMENTS = {
+    "add_rms_norm": (0, 1),
+    "rope_and_store": (0, 4, 5),
+    "mask_logits": (0, 1),
+    "sample": (0, 1, 2),
+}
+
+
+def _buffer(tensor):
+    count = RowCount(len(tensor))
+    count.set(len(tensor))
+    return Buffer.over(tensor, count)
+
+
+class RecordedOps:
+    def __init__(self, weights_dtype=torch.float32, target=None):
+        self._settings = weights_dtype, target
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *arguments: self._run(name, list(arguments))
+
+    def _run(self, name, arguments):
+        for index in _ROW_ARGUMENTS.get(name, (0,)):
+            arguments[index] = _buffer(arguments[index])
+        if isinstance(arguments[-1], Sequences):
+            arguments[-1] = Sequences(*map(_buffer, arguments[-1][:3]))
+        recorder = Recorder(*self._settings)
+        result = getattr(recorder, name)(*arguments)
+        recorder.build(CompileProgress(lambda _: None)).run()
+        if result is None:
+            return None
+        rows = result.memory[:, : result.width]
+        return rows[:, 0] if name == "sample" else rows
