@@ -1,40 +1,70 @@
-"""A tool loop over the WebSocket.
+"""A tool loop over the WebSocket: the model reasons, calls a tool, reads its result and answers.
 
-streamsvc serve Qwen/Qwen3-0.6B
-python examples/tool_loop.py [URL]
+make run                                      # serves HuggingFaceTB/SmolLM3-3B
+.venv/bin/python examples/tool_loop.py [URL]  # in another terminal
 """
 
 import asyncio
 import json
 import sys
 
-from streamsvc import Client, Content, Frame, Reasoning, fold
+from streamsvc import Client, Content, Reasoning, fold
 
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY, "strict": True}}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "get_weather",
+            "description": "Get the current weather in a city.",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string"}},
+                "required": ["city"],
+            },
+            "strict": True,
+        },
+    }
+]
+HEADINGS = {Reasoning: "Reasoning", Content: "Answer"}
 
 
 def get_weather(city: str) -> str:
     return f"It is sunny in {city}."
 
 
+async def stream_reply(client, messages):
+    """Print the reasoning and the answer as they come, each under its heading."""
+    frames = []
+    heading = None
+    async for frame in client.stream(messages, tools=TOOLS):
+        frames.append(frame)
+        if isinstance(frame, Reasoning | Content):
+            if heading != HEADINGS[type(frame)]:
+                if heading:
+                    print("\n")
+                heading = HEADINGS[type(frame)]
+                print(f"[{heading}]")
+            print(frame.text, end="", flush=True)
+    if heading:
+        print("\n")
+    return fold(frames)
+
+
 async def main(url: str = "ws://127.0.0.1:8000") -> None:
-    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    messages = [
+        {"role": "system", "content": "You are a helpful assistant. Think briefly before you act."},
+        {"role": "user", "content": "What is the weather in Paris?"},
+    ]
     async with Client(url) as client:
         while True:
-            frames: list[Frame] = []
-            async for frame in client.stream(messages, tools=TOOLS):
-                frames.append(frame)
-                if isinstance(frame, Reasoning | Content):
-                    print(frame.text, end="", flush=True)
-            print()
-            reply = fold(frames)
+            reply = await stream_reply(client, messages)
             if reply.finish_reason != "tool_calls":
                 return
             messages.append(reply.message)
             for call in reply.tool_calls:
-                result = get_weather(**json.loads(call.arguments))  # `strict` vouches for them
-                print(f"{call.name}({call.arguments}) -> {result}")
+                print(f"[Call]\n{call.name}({call.arguments})\n")
+                result = get_weather(**json.loads(call.arguments))  # `strict` holds them to the schema
+                print(f"[Result]\n{result}\n")
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 

@@ -25,7 +25,14 @@ async def test_the_tool_loop():
     async with serving() as server:
         server.backend.upcoming = [FAMILY.ids(TWO_CALLS), FAMILY.ids(ANSWER)]
         printed = await asyncio.to_thread(run, "tool_loop.py", server.url)
-    assert printed.endswith('get_weather({"city": "Oslo"}) -> It is sunny in Oslo.\nSunny ☀ in both.\n')
+    assert printed.strip().split("\n\n") == [
+        "[Reasoning]\nLook.",
+        '[Call]\nget_weather({"city": "Paris"})',
+        "[Result]\nIt is sunny in Paris.",
+        '[Call]\nget_weather({"city": "Oslo"})',
+        "[Result]\nIt is sunny in Oslo.",
+        "[Answer]\nSunny ☀ in both.",
+    ]
 
 
 def test_offline_use(smollm):
