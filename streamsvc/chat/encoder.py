@@ -1,12 +1,16 @@
 """Request in, prompt ids out: normalise, repair, render, encode."""
 
 import re
+from collections.abc import Iterator
 
+from streamsvc.chat import tool_refusal
 from streamsvc.chat.continuation import Splicer
 from streamsvc.chat.history import normalise, reasoning_of, with_reasoning
 from streamsvc.chat.lexicon import Lexicon
 from streamsvc.chat.parser import Prompt
+from streamsvc.chat.past_calls import PastCalls
 from streamsvc.chat.repairs import Repairs
+from streamsvc.chat.shown_tools import RenderWithTools, missing_tool
 from streamsvc.chat.tape import Role
 from streamsvc.chat.template import Template
 from streamsvc.protocol.errors import RequestError
@@ -26,6 +30,7 @@ class Encoder:
     ) -> None:
         self._template, self._repairs, self._lexicon = template, repairs, lexicon
         self._stand_ins, self._reads_calls = template.stand_ins, reads_calls
+        self._write_calls = lexicon.format.write_calls if reads_calls else None
         self._splicer = Splicer(self._stand_ins, lexicon, parallel_calls=repairs.parallel_calls)
         markers = [lexicon.format.marker(role) for role in (Role.THINK, Role.THINK_END)]
         self._think = [
@@ -44,24 +49,20 @@ class Encoder:
         """
         if request.tools:
             self._check_tools_work()
-        tools, open_turn = self._repairs.to_tools(request.tools), request.add_generation_prompt is not False
 
-        def render(messages: list[Json], variables: Json, open_turn: bool) -> str:
-            repaired = self._repairs.to_messages(normalise(messages, self._reasoning_block))
-            return self._template.render(repaired, tools, variables, open_turn=open_turn)
-
-        ids, prefilled = [], False
-        if request.continue_final_message:
-            messages = normalise(request.messages, self._reasoning_block)
-            text = self._continued(request, messages, tools, request.variables)
-            prefilled = bool((messages[-1]["content"] or reasoning_of(messages[-1])).strip())
-        elif past and open_turn and (sequel := self._splicer.sequel(past, request, render)):
-            ids, text = past.ids[:-1], sequel
+        ids: list[int] = []
+        render = None
+        if past and (sequel := self._sequel(past, request)):
+            ids = past.ids[:-1]  # they show the same tools, and were checked in their own turn
+            text = sequel
         else:
-            text = render(request.messages, request.variables, open_turn)
+            render = self._renderer(request)
+            text = "".join(render(request.tools))
         if most and (count := self._stand_ins.plainly_over(text, most)):
             problem = f"the prompt has over {count} tokens, and at most {most} fit"
             raise RequestError(problem, code="context_length_exceeded", param="messages")
+        if render:
+            self._check_tools_shown(request, text, render)
         ids += self._encode(text)
 
         if not ids:
@@ -70,7 +71,44 @@ class Encoder:
         if request.reasoning_effort == "none" and thinks and not request.thinking:
             problem = "this model's thinking can't be turned off; use a `thinking_budget` of 0"
             raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
-        return Prompt(ids, request, prefilled)
+        return Prompt(ids, request, self._is_prefilled(request))
+
+    def _renderer(self, request: Request) -> RenderWithTools:
+        """Renders the request's whole prompt, with any tools in place of its own."""
+        messages = normalise(request.messages, self._reasoning_block)
+        if request.continue_final_message:
+            return lambda tools: [self._continued(request, messages, tools, request.variables)]
+        open_turn = request.add_generation_prompt is not False
+        return self._repaired(messages, request.variables, open_turn)
+
+    def _repaired(self, messages: list[Json], variables: Json, open_turn: bool) -> RenderWithTools:
+        """Takes a normalised conversation. Every prompt is rendered through here."""
+        past_calls = PastCalls(self._write_calls, self._stand_ins)
+        repaired = self._repairs.to_messages(messages, past_calls.into_content)
+
+        def render(tools: list[Json]) -> Iterator[str]:
+            pieces = self._template.pieces(
+                repaired, self._repairs.to_tools(tools), variables, open_turn=open_turn
+            )
+            return map(past_calls.with_stand_ins, pieces)
+
+        return render
+
+    def _sequel(self, past: Past, request: Request) -> str | None:
+        if request.continue_final_message or request.add_generation_prompt is False:
+            return None
+
+        def render(messages: list[Json], variables: Json, open_turn: bool) -> str:
+            normalised = normalise(messages, self._reasoning_block)
+            return "".join(self._repaired(normalised, variables, open_turn)(request.tools))
+
+        return self._splicer.sequel(past, request, render)
+
+    def _is_prefilled(self, request: Request) -> bool:
+        if not request.continue_final_message:
+            return False
+        (last,) = normalise(request.messages[-1:], self._reasoning_block)
+        return bool((last["content"] or reasoning_of(last)).strip())
 
     def _encode(self, text: str) -> list[int]:
         stand_ins = self._stand_ins
@@ -94,6 +132,13 @@ class Encoder:
             return
         raise RequestError(problem, code="tools_not_supported", param="tools")
 
+    def _check_tools_shown(self, request: Request, text: str, render: RenderWithTools) -> None:
+        if not request.tools or request.tool_choice == "none":
+            return
+        name = missing_tool(text, request.tools, render, self._stand_ins)
+        if name is not None:
+            raise tool_refusal.refusal(name, request, self._renderer)
+
     def _continued(self, request: Request, messages: list[Json], tools: list[Json], variables: Json) -> str:
         """The prompt up to the end of the last message's content, or of its reasoning if it has none."""
         *history, last = messages
@@ -104,8 +149,7 @@ class Encoder:
         content, reasoning, end = last["content"], reasoning_of(last), self._stand_ins.end
 
         def render(*final: Json, switches: Json = variables) -> str:
-            repaired = self._repairs.to_messages([*history, *final])
-            return self._template.render(repaired, tools, switches, open_turn=not final)
+            return "".join(self._repaired([*history, *final], switches, open_turn=not final)(tools))
 
         if reasoning:
             text = render(with_reasoning(last, f"{reasoning}{end} "))

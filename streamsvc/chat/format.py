@@ -1,12 +1,13 @@
 """What describes an output format to the state machine, and to grammars."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streamsvc.chat.call import Call
 from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import Marker, Reads, Role, Tape
+from streamsvc.protocol.request import Json
 
 # Reads one call, from after its opener to before its closer. If `Call.begin` is refused, it just returns.
 Syntax = Callable[[Tape, Call], Reads[None]]
@@ -23,6 +24,16 @@ class Header(NamedTuple):
 
 
 Phrase = tuple[Marker | str, ...]
+
+
+class PastCall(NamedTuple):
+    name: str
+    arguments: Json
+    arguments_json: str  # the same, as text
+
+
+# Writes a message's text and calls as the model would. Only the markers become control tokens.
+WriteCalls = Callable[[str, list[PastCall]], Iterator[Marker | str]]
 
 
 class Phrasing(NamedTuple):
@@ -46,6 +57,7 @@ class Format:
     reasoning_padding: tuple[str, str, str] = ("", "", "")  # after the opener, before the closer, after it
 
     call: Syntax | None = None
+    write_calls: WriteCalls | None = None  # for a template that shows no past calls
     phrasing: Phrasing = field(default_factory=Phrasing)
     # A call whose opener is missing is looked for at this text, or else at the start of the answer.
     bare_call: str | None = None

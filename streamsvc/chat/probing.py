@@ -50,9 +50,10 @@ def probe(template: Template, *, with_tools: bool) -> Repairs:
     lost = [name for name in ("place", *_SCHEMA_KEYWORDS) if "Redstart" not in render([QUESTION], name)]
     return replace(
         basic,
-        tools=shows([QUESTION], samples.TOOL_NAME),
+        tools=samples.TOOL_WORD in render([QUESTION]).casefold(),  # a template may respell a name
         calls=calls,
-        parallel_calls=shows([QUESTION, *twice], "Twite", "Vireo"),
+        # Calls that are written into the content stay in one message, however many they are.
+        parallel_calls=not calls or shows([QUESTION, *twice], "Twite", "Vireo"),
         results=shows([QUESTION, CALL if calls else ANSWER, RESULT], "Teal"),
         stray_results=shows([QUESTION, ANSWER, RESULT], "Teal"),
         system=shows([SYSTEM, QUESTION], "Kestrel"),

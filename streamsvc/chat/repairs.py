@@ -11,9 +11,11 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from streamsvc.chat.history import as_object, merged, paragraphs, reasoning_of, with_reasoning
+from streamsvc.chat.past_calls import with_calls_as_json
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
+Edit = Callable[[Json], Json]
 Preface = Callable[[Json], list[Json]]
 
 
@@ -59,9 +61,9 @@ class Repairs:
     prefaces: dict[Setting, Preface] = field(default_factory=dict)
     parameter_names: dict[str, str] = field(default_factory=dict)  # disguises for those it would leave out
 
-    def to_messages(self, messages: list[Json]) -> list[Json]:
+    def to_messages(self, messages: list[Json], calls_into_content: Edit = with_calls_as_json) -> list[Json]:
         """Takes a normalised conversation."""
-        messages = list(self._roles(messages))
+        messages = list(self._roles(messages, calls_into_content))
         if not self.repeated_roles:
             messages = list(_alternating(messages))
         if not self.parallel_calls:
@@ -85,7 +87,7 @@ class Repairs:
             for keyword, item in value.items()
         }
 
-    def _roles(self, messages: list[Json]) -> Iterator[Json]:
+    def _roles(self, messages: list[Json], calls_into_content: Edit) -> Iterator[Json]:
         """What the template has no place for becomes text, where it stands."""
         after_call = False
         for index, message in enumerate(messages):
@@ -97,7 +99,7 @@ class Repairs:
                 case _:
                     shown = True
             if "tool_calls" in message and not self.calls:
-                message = _calls_as_text(message)
+                message = calls_into_content(message)
             after_call = "tool_calls" in message or (after_call and message["role"] == "tool")
             yield message if shown else {"role": "user", "content": message["content"]}
 
@@ -121,16 +123,6 @@ class Repairs:
         elif isinstance(arguments, dict) and not self.object_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-def _calls_as_text(message: Json) -> Json:
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = [
-        {"name": function["name"], "arguments": as_object(function["arguments"])} for function in functions
-    ]
-    texts = [json.dumps(call, ensure_ascii=False) for call in calls]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": paragraphs(message["content"], *texts)}
 
 
 def _alternating(messages: list[Json]) -> Iterator[Json]:

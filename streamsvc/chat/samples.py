@@ -10,7 +10,8 @@ QUESTION: Json = {"role": "user", "content": "Lapwing"}
 ANSWER: Json = {"role": "assistant", "content": "Merlin"}
 FOLLOW_UP: Json = {"role": "user", "content": "Nuthatch"}
 REASONING = "Osprey"
-TOOL_NAME = "find_quail"
+TOOL_WORD = "quail"
+TOOL_NAME = f"find_{TOOL_WORD}"
 
 
 def tool(parameter: str = "place") -> Json:

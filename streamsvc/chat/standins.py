@@ -21,15 +21,15 @@ _SLICE = 2**15  # characters
 _SEAM = 64  # more tokens than a cut can add, even through a stand-in
 
 
-def _secret() -> str:
+def new_secret() -> str:
     return str(10**30 + secrets.randbelow(9 * 10**30))
 
 
 class StandIns:
     def __init__(self, tokenizer: Tokenizer, control: dict[str, int]) -> None:
-        secret = _secret()
-        self.tag = _secret()  # sets request text apart for the template, and is removed before encoding
-        self.end = _secret()  # marks where a prompt is to be cut
+        secret = new_secret()
+        self.tag = new_secret()  # sets request text apart for the template, and is removed before encoding
+        self.end = new_secret()  # marks where a prompt is to be cut
         self.of = {token: f"{secret}{id:0{_ID_DIGITS}}" for token, id in control.items()}
         self._tokens = {id: token for token, id in control.items()}
         self._literal = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")

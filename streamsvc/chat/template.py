@@ -1,6 +1,7 @@
 """A chat template, marked with stand-ins and run in Jinja's sandbox, in transformers' dialect."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -101,11 +102,18 @@ class Template:
         self, messages: list[Json], tools: list[Json], variables: Json, *, open_turn: bool = True
     ) -> str:
         """The prompt, with stand-ins for control tokens: encode it or unmark it, but never show it."""
+        return "".join(self.pieces(messages, tools, variables, open_turn=open_turn))
+
+    def pieces(
+        self, messages: list[Json], tools: list[Json], variables: Json, *, open_turn: bool = True
+    ) -> Iterator[str]:
+        """The same text, rendered only as far as it is read."""
         if taken := sorted(self._reserved.intersection(variables)):
             raise RequestError(f"`chat_template_kwargs` can't set `{taken[0]}`", param="chat_template_kwargs")
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": open_turn}
         try:
-            return self._template.render({"documents": None} | variables | self._tokens | given)
+            yield from self._template.generate({"documents": None} | variables | self._tokens | given)
+            return
         except Exception as error:  # a template is a foreign program, and may fail in any way
             cause = self.stand_ins.unmark(str(error))[:300]
         raise RequestError(f"the chat template refused the request: {cause}", code="template_error")

@@ -4,9 +4,10 @@ V3 and R1 write `function⟦sep⟧NAME` and fence the JSON.
 """
 
 import re
+from collections.abc import Iterator
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, Format, Phrasing
+from streamsvc.chat.format import THINK, THINK_END, Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
@@ -42,12 +43,20 @@ def _call_rule(rules: Rules, tool: Tool) -> Rule:
     return rules.all(_CALL, rules.any([rules.all(name, _SEPARATOR, body), fenced]), _CALL_END)
 
 
+def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
+    yield from (text, _CALLS)
+    for call in calls:
+        yield from (_CALL, call.name, _SEPARATOR, call.arguments_json, _CALL_END)
+    yield _CALLS_END
+
+
 FORMAT = Format(
     "deepseek",
     (_CALLS, _CALLS_END, _CALL, _CALL_END, _SEPARATOR),
     optional=(THINK, THINK_END),
     stops=("<｜end▁of▁sentence｜>",),
     call=_call,
+    write_calls=_write_calls,
     phrasing=Phrasing(_call_rule, around_calls=((_CALLS,), (_CALLS_END,))),
     bare_call_first=True,
 )

@@ -3,10 +3,12 @@
 That is JSON with bare keys and a token for its quote, so it is transcribed as it comes.
 """
 
+import json
 import re
+from collections.abc import Iterator
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format, Phrasing
+from streamsvc.chat.format import Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.gemma4_rules import Values
 from streamsvc.chat.formats.json_text import escape
@@ -18,6 +20,7 @@ _CALL, _CALL_END = Marker("<|tool_call>", Role.CALL), Marker("<tool_call|>", Rol
 _QUOTE = Marker('<|"|>', Role.PART)
 _NAME, _KEY = re.compile(r"[^{\n]*"), re.compile(r"[^:{}\]]*")
 _GAP, _BARE_VALUE, _ANY = re.compile(r"[\s,]*"), re.compile(r"[^,}\]]*"), re.compile(r".*", re.DOTALL)
+_BARE_KEY = re.compile(r"[\w.$@-]+")
 _CLOSERS = {"{": "}", "[": "]"}
 
 
@@ -122,12 +125,47 @@ def _call_rule(rules: Rules, tool: Tool) -> Rule:
     )
 
 
+def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
+    yield text
+    for call in calls:
+        yield from (_CALL, f"call:{call.name}")
+        yield from _write_value(call.arguments)
+        yield _CALL_END
+
+
+def _write_value(value: object) -> Iterator[Marker | str]:
+    if isinstance(value, str):
+        yield from (_QUOTE, value, _QUOTE)
+    elif isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            if index:
+                yield ","
+            if _BARE_KEY.fullmatch(key):
+                yield key
+            else:
+                yield from _write_value(key)
+            yield ":"
+            yield from _write_value(item)
+        yield "}"
+    elif isinstance(value, list):
+        yield "["
+        for index, item in enumerate(value):
+            if index:
+                yield ","
+            yield from _write_value(item)
+        yield "]"
+    else:
+        yield json.dumps(value)
+
+
 FORMAT = Format(
     "gemma4",
     (Marker("<|channel>", Role.THINK), Marker("<channel|>", Role.THINK_END), _CALL, _CALL_END, _QUOTE),
     stops=("<eos>", "<turn|>", "<|tool_response>"),
     reasoning_padding=("thought\n", "\n", ""),
     call=_call,
+    write_calls=_write_calls,
     phrasing=Phrasing(_call_rule),
     bare_call="call:",
 )

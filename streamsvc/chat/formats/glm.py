@@ -4,10 +4,11 @@
 """
 
 import re
+from collections.abc import Iterator
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, Phrasing
-from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, PastCall, Phrasing
+from streamsvc.chat.formats.untyped import Arguments, write_value
 from streamsvc.chat.formats.untyped_rules import arguments_rule
 from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
@@ -58,12 +59,22 @@ def _call_rule(rules: Rules, tool: Tool) -> Rule:
     return rules.all(TOOL_CALL, tool.bare_name, arguments_rule(rules, tool, frame), TOOL_CALL_END)
 
 
+def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
+    yield text
+    for call in calls:
+        yield from (TOOL_CALL, call.name)
+        for key, value in call.arguments.items():
+            yield from (_KEY, key, _KEY_END, _VALUE, write_value(value), _VALUE_END)
+        yield TOOL_CALL_END
+
+
 FORMAT = Format(
     "glm",
     (TOOL_CALL, TOOL_CALL_END, _KEY, _KEY_END, _VALUE, _VALUE_END),
     optional=(THINK, THINK_END),
     stops=("<|endoftext|>", "<|user|>", "<|observation|>"),
     call=_call,
+    write_calls=_write_calls,
     phrasing=Phrasing(_call_rule),
     bare_call_first=True,
 )

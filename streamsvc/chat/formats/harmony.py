@@ -2,6 +2,9 @@
 
 A header holds a role, a channel, and for a call a recipient and a content type. Models vary their order
 and spacing, so it is read as a bag of words.
+
+There is no `write_calls`: a call is a message with its own header and stop token, so it can't be written
+inside the message that a template has opened.
 """
 
 import re

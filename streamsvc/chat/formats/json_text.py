@@ -5,6 +5,7 @@ import re
 from json.encoder import encode_basestring
 
 from streamsvc.chat.call import Call
+from streamsvc.chat.format import PastCall
 from streamsvc.chat.formats.schemas import allowed_types
 from streamsvc.chat.rules import Rule, Rules, Tool
 from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape, is_closer
@@ -105,6 +106,10 @@ def envelope_rule(rules: Rules, tool: Tool, arguments_key: str) -> Rule:
     members = {"name": {"const": tool.name}, arguments_key: tool.parameters}
     schema = {"type": "object", "properties": members, "required": [*members], "additionalProperties": False}
     return rules.json(schema, tool.parameters, strict=tool.strict)
+
+
+def write_envelope(call: PastCall, arguments_key: str) -> str:
+    return f'{{"name": "{escape(call.name)}", "{arguments_key}": {call.arguments_json}}}'
 
 
 def body_rule(rules: Rules, tool: Tool) -> Rule:

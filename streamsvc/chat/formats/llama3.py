@@ -4,9 +4,10 @@ Its built-in tools are called as `⟦<|python_tag|>⟧NAME.call(KEY="VALUE")`.
 """
 
 import re
+from collections.abc import Iterator
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format, Phrasing
+from streamsvc.chat.format import Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.untyped import Arguments
 from streamsvc.chat.rules import Rule, Rules, Tool
@@ -67,11 +68,18 @@ def _call_rule(rules: Rules, tool: Tool) -> Rule:
     return rules.all(rules.maybe(_PYTHON_TAG), json_text.envelope_rule(rules, tool, "parameters"))
 
 
+def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
+    if text:  # bare JSON is a call only at the start of an answer
+        yield from (text, _PYTHON_TAG)
+    yield "; ".join(json_text.write_envelope(call, "parameters") for call in calls)
+
+
 FORMAT = Format(
     "llama3",
     (_PYTHON_TAG,),
     stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
     call=_call,
+    write_calls=_write_calls,
     phrasing=Phrasing(_call_rule, call_stands_alone=True),
     bare_call_first=True,
     unmarked_calls=True,

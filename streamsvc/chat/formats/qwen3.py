@@ -1,10 +1,12 @@
 """Qwen3 and Hermes: `⟦<tool_call>⟧{"name": …, "arguments": {…}}⟦</tool_call>⟧`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, Phrasing
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.rules import Rule, Rules, Tool
+from streamsvc.chat.tape import Marker
 
 PADDING = ("\n", "\n", "\n\n")
 STOPS = ("<|im_end|>", "<|endoftext|>")
@@ -14,11 +16,21 @@ def _call_rule(rules: Rules, tool: Tool) -> Rule:
     return rules.all(TOOL_CALL, "\n", json_text.envelope_rule(rules, tool, "arguments"), "\n", TOOL_CALL_END)
 
 
+def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
+    yield text
+    separator = "\n" if text else ""
+    for call in calls:
+        envelope = json_text.write_envelope(call, "arguments")
+        yield from (separator, TOOL_CALL, f"\n{envelope}\n", TOOL_CALL_END)
+        separator = "\n"
+
+
 HERMES = Format(
     "hermes",
     (TOOL_CALL, TOOL_CALL_END),
     stops=STOPS,
     call=json_text.envelope,
+    write_calls=_write_calls,
     phrasing=Phrasing(_call_rule),
     bare_call='{"name"',
 )

@@ -4,16 +4,16 @@
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, Phrasing
+from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, PastCall, Phrasing
 from streamsvc.chat.formats import qwen3
 from streamsvc.chat.formats.schemas import declared_keys
-from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.formats.untyped import Arguments, write_value
 from streamsvc.chat.formats.untyped_rules import arguments_rule
 from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import STOP, Reads, Tape
+from streamsvc.chat.tape import STOP, Marker, Reads, Tape
 
 _IN_TAG = re.compile(r"[^>\n]*")
 _IN_VALUE = re.compile(r"[^<]*+(?:<(?=[^/])[^<]*+)*+")  # stops at what may be `</`
@@ -77,6 +77,17 @@ def _call_rule(rules: Rules, tool: Tool) -> Rule:
     return rules.all(TOOL_CALL, f"\n<function={tool.bare_name}>\n", arguments, "</function>\n", TOOL_CALL_END)
 
 
+def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
+    yield text
+    separator = "\n\n" if text else ""
+    for call in calls:
+        yield from (separator, TOOL_CALL, f"\n<function={call.name}>\n")
+        for key, value in call.arguments.items():
+            yield f"<parameter={key}>\n{write_value(value)}\n</parameter>\n"
+        yield from ("</function>\n", TOOL_CALL_END)
+        separator = "\n"
+
+
 FORMAT = Format(
     "qwen3-xml",
     (TOOL_CALL, TOOL_CALL_END),
@@ -84,6 +95,7 @@ FORMAT = Format(
     stops=qwen3.STOPS,
     reasoning_padding=qwen3.PADDING,
     call=_call,
+    write_calls=_write_calls,
     phrasing=Phrasing(_call_rule),
     bare_call="<function=",
 )

@@ -32,6 +32,11 @@ def as_json(text: str) -> tuple[str, str] | None:
     return text, TYPE_NAMES[type(value)]
 
 
+def write_value(value: object) -> str:
+    """A string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 class _Respelling:
     """Passes on JSON text that comes in pieces, with Python's constants respelt."""
 
