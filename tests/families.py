@@ -16,7 +16,8 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from streamsvc import ChatCodec
+from streamsvc import ChatCodec, LoadError
+from streamsvc.model import Model
 from tests import tiny
 
 REAL = {
@@ -33,8 +34,12 @@ REAL = {
     "llama3.1": "llama3",
     "phi3": "plain",
 }
-FORMATS = {f"tiny-{name}": name for name in tiny.TOKENS} | REAL
+FORMATS = {f"tiny-{name}": tiny.FORMAT_OF.get(name, name) for name in tiny.TOKENS} | REAL
 WITHOUT_TOOLS = ("tiny-plain", "phi3", "deepseek-v3.1")  # their templates don't show them
+WITHOUT_PAST_CALLS = ("tiny-plain", "phi3", "tiny-taught")  # their templates don't show them
+
+# Only the tests that name one of these run on it. Each has its name on the hub, and its format.
+ON_THE_HUB = {"smollm3": ("HuggingFaceTB/SmolLM3-3B", "qwen3")}
 
 _scratch = tempfile.TemporaryDirectory(prefix="streamsvc-tests-")
 
@@ -57,9 +62,18 @@ def _folder(name):
         folder = Path(_scratch.name) / name
         tiny.write_family(folder, name.removeprefix("tiny-"))
         return folder
+    if name in ON_THE_HUB:
+        return _small_files(ON_THE_HUB[name][0])
     built = Path(__file__).parents[1] / ".cache" / "families"
     subprocess.run([sys.executable, _source() / "build.py", built, name], check=True, capture_output=True)
     return built / name
+
+
+def _small_files(hub_name):
+    try:
+        return Model.find(hub_name).folder
+    except LoadError as error:
+        pytest.skip(f"the tokenizer and template can't be fetched: {error}")
 
 
 def _source():
@@ -80,7 +94,9 @@ def _tokenizers(folder):
 class Family:
     def __init__(self, name):
         base, _, variant = name.partition("/")
-        self.name, self.format, self.folder = name, FORMATS[name], _folder(base)
+        self.name = name
+        self.format = ON_THE_HUB[name][1] if name in ON_THE_HUB else FORMATS[name]
+        self.folder = _folder(base)
         self.template = _source() / base / "variants" / f"{variant}.jinja" if variant else None
         self.tokenizer, self._plain = _tokenizers(self.folder)
         self.control = self.tokenizer.get_added_vocab()  # in these models, every added token

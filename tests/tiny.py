@@ -17,6 +17,7 @@ TOKENS = {
     "plain": (_CHATML, ""),
     "qwen3": (_CHATML, _QWEN),
     "qwen3-xml": (_CHATML, _QWEN),
+    "taught": (_CHATML, _QWEN),
     "glm": (
         "<sop> <|endoftext|> <|system|> <|user|> <|assistant|> <|observation|>",
         f"{_QWEN} <arg_key> </arg_key> <arg_value> </arg_value> <|image|>",
@@ -40,6 +41,9 @@ TOKENS = {
         "",
     ),
 }
+
+# A family is named after its format, except for these.
+FORMAT_OF = {"taught": "qwen3"}
 
 _CORPUS = """The user asks for the weather in Paris, so the assistant calls a function.\n\nIt is sunny.
 {"name": "get_weather", "arguments": {"city": "Paris", "days": 2}} {"type": "function", "description": "x"}

@@ -7,7 +7,7 @@ from streamsvc import fold
 from streamsvc.chat.parser import Prompt
 from streamsvc.protocol.request import parse_request
 from tests.chat.outputs import CALL, STOP, THINK, anonymous, bare_prompt, frames_of, summary
-from tests.families import assistant, call, having, result, system, tool, user
+from tests.families import WITHOUT_PAST_CALLS, assistant, call, having, result, system, tool, user
 
 WORDS = [
     "the",
@@ -101,7 +101,7 @@ def test_text_without_literals_gives_the_reference_ids(family):
         messages = [system(text(rng, edges=""))] * rng.randint(0, 1)
         for _ in range(rng.randint(0, 3)):
             messages.append(user(text(rng, edges="")))
-            if family.format != "plain" and rng.random() < 0.5:
+            if family.name not in WITHOUT_PAST_CALLS and rng.random() < 0.5:
                 arguments = {"days": 2, "city": text(rng, edges="")}
                 made = call(json.dumps(arguments) if family.format == "deepseek" else arguments)
                 messages += [assistant("", made, reasoning_content=text(rng)), result(text(rng, edges=""))]
