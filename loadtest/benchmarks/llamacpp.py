@@ -1,0 +1,170 @@
+"""Prefill, decoding and eight streams, in turn with llama.cpp, and beside the machine's limit.
+
+python -m loadtest.benchmarks.llamacpp [MODEL] --llama-server PROGRAM --gguf FILE
+
+It starts both servers, and times them through streamed chat completions.
+"""
+
+import argparse
+import asyncio
+import math
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import uvloop
+from safetensors import safe_open
+
+from loadtest.benchmarks.machine import Limits, measure_limits
+from loadtest.drivers import connect
+from loadtest.load import Generator, Load, Observed
+from loadtest.results import Spread
+from loadtest.servers import Server, start
+from loadtest.workloads import Workload
+from streamsvc.model import Model
+
+STREAMS = 8
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # so that the first token is text
+_ONE_STREAM = Workload(prompt_tokens=500, output_tokens=48, fields=_NO_THINKING)
+_MANY_STREAMS = Workload(prompt_tokens=64, output_tokens=32, fields=_NO_THINKING)
+_TIMEOUT = 900
+
+
+class Rates(NamedTuple):
+    """In tokens a second."""
+
+    prefill: float  # prompt tokens that were not cached, until the first token
+    decoding: float  # after the first token
+    streams: float  # output tokens of all streams, their prefill included
+
+
+class Cost(NamedTuple):
+    """What a model's matrix products need. Attention is left out, which makes the limits a little high."""
+
+    layer_weights: int
+    head_weights: int
+
+    def step_seconds(self, limits: Limits, tokens: float, sampled: int) -> float:
+        operations = 2 * (tokens * self.layer_weights + sampled * self.head_weights)
+        return limits.seconds(2 * (self.layer_weights + self.head_weights), operations)
+
+
+def _cost_of(folder: Path) -> Cost:
+    sizes = {}
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, framework="numpy") as tensors:
+            names = tensors.keys()
+            sizes |= {name: math.prod(tensors.get_slice(name).get_shape()) for name in names}
+    layers = sum(size for name, size in sizes.items() if ".layers." in name)
+    return Cost(layers, sizes["model.embed_tokens.weight"])
+
+
+def _limit_rates(cost: Cost, limits: Limits, streams_prefill: float) -> Rates:
+    """`streams_prefill` is how many prompt tokens the eight streams compute together."""
+    prompt = _ONE_STREAM.prompt_tokens
+    outputs = _MANY_STREAMS.output_tokens
+    streams_seconds = cost.step_seconds(limits, streams_prefill, STREAMS)
+    streams_seconds += (outputs - 1) * cost.step_seconds(limits, STREAMS, STREAMS)
+    return Rates(
+        prefill=prompt / cost.step_seconds(limits, prompt, 1),
+        decoding=1 / cost.step_seconds(limits, 1, 1),
+        streams=STREAMS * outputs / streams_seconds,
+    )
+
+
+async def _observe(server: Server, workload: Workload, streams: int) -> Observed:
+    async with connect(f"http://{server.address}/v1") as send:
+        generator = Generator(send, workload, lambda _: None)
+        problem = await generator.calibrate(_TIMEOUT)
+        observed = await generator.run(Load(streams, streams, timeout=_TIMEOUT), secrets.token_hex())
+    if errors := [error for error in (problem, *(t.error for t in observed.transcripts)) if error]:
+        sys.exit(f"a request to {server.address} failed: {errors[0]}")
+    return observed
+
+
+def _computed_tokens(observed: Observed) -> int:
+    return sum(request.prompt_tokens - request.cached_tokens for request in observed.transcripts)
+
+
+async def _measure(server: Server) -> tuple[Rates, int]:
+    """One round's rates, and how many prompt tokens the eight streams computed."""
+    alone = await _observe(server, _ONE_STREAM, 1)
+    (request,) = alone.transcripts
+    together = await _observe(server, _MANY_STREAMS, STREAMS)
+    rates = Rates(
+        prefill=_computed_tokens(alone) / (request.deltas[0] - request.start),
+        decoding=(request.output_tokens - 1) / ((request.end or math.inf) - request.deltas[0]),
+        streams=sum(stream.output_tokens for stream in together.transcripts) / together.seconds,
+    )
+    return rates, _computed_tokens(together)
+
+
+@contextmanager
+def _llama_server(program: str, gguf: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    threads = len(os.sched_getaffinity(0))
+    options = f"--host 127.0.0.1 --port {port} -t {threads} -np {STREAMS} -c 16384".split()
+    with subprocess.Popen([program, "-m", gguf, *options], stderr=subprocess.DEVNULL) as process:
+        try:
+            yield Server(f"127.0.0.1:{port}", process.pid)
+        finally:
+            process.terminate()
+
+
+async def _compare(ours: Server, theirs: Server, cost: Cost, rounds: int) -> None:
+    try:
+        async with asyncio.timeout(300):
+            while not await theirs.is_healthy():  # noqa: ASYNC110 (it has no other way to tell us)
+                await asyncio.sleep(0.5)
+    except TimeoutError:
+        sys.exit("llama-server did not start")
+    for server in (ours, theirs):
+        await _observe(server, _MANY_STREAMS, 1)  # a program's first seconds are slow
+
+    results: dict[Server, list[Rates]] = {ours: [], theirs: []}
+    limits, computed = [], {}
+    for number in range(rounds):
+        for server in (theirs, ours) if number % 2 else (ours, theirs):
+            limits.append(measure_limits())
+            rates, computed[server] = await _measure(server)
+            results[server].append(rates)
+        print(f"Round {number + 1} of {rounds} is done", file=sys.stderr)
+
+    # A shared machine drifts, and only its best moment is a bound.
+    highest = Limits(*(max(values) for values in zip(*limits, strict=True)))
+    best = _limit_rates(cost, highest, computed[ours])
+    print(f"Limits: {highest.bytes_per_second / 1e9:.1f} GB/s, {highest.flops / 1e9:.0f} GFLOP/s")
+    print(f"{'Tokens/s':10}{'streamsvc':>10}{'llama.cpp':>11}{'Limit':>8}{'Share':>7}  Ratio")
+    for index, name in enumerate(("Prefill", "Decoding", f"{STREAMS} streams")):
+        pairs = [(a[index], b[index]) for a, b in zip(results[ours], results[theirs], strict=True)]
+        own, other = (median(values) for values in zip(*pairs, strict=True))
+        ratio = Spread.of([a / b for a, b in pairs])
+        print(f"{name:10}{own:10.2f}{other:11.2f}{best[index]:8.1f}{own / best[index]:7.0%}  {ratio}")
+    weights = 2 * (cost.layer_weights + cost.head_weights)
+    print(f"streamsvc has {ours.resident_bytes() / 1e9:.2f} GB resident; a step reads {weights / 1e9:.2f} GB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B", help="with 16-bit weights")
+    parser.add_argument("--llama-server", required=True, metavar="PROGRAM")
+    parser.add_argument("--gguf", required=True, metavar="FILE", help="the same model, for llama.cpp")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    with (
+        start("streamsvc", "serve", args.model) as ours,
+        _llama_server(args.llama_server, args.gguf) as theirs,
+    ):
+        uvloop.run(_compare(ours, theirs, _cost_of(Model.find(args.model).folder), args.rounds))
+
+
+if __name__ == "__main__":
+    main()
