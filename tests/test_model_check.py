@@ -71,7 +71,7 @@ def good_reply(family, prompt, job):
         return reasoned('{"sum": 42}')
     if "17 + 25" in prompt:
         return reasoned("42") if job.constraint else answer(family, "42")
-    if "primes" in prompt:
+    if "23 + 58" in prompt:
         return reasoned("17")
     if "Rome" in prompt:
         return weather("Paris") + weather("Rome")

@@ -52,7 +52,8 @@ async def _check(address: str, options: Namespace, markers: Markers) -> list[Res
 
     def show_progress(result: Result) -> None:
         finished.append(result)
-        print(f"[{len(finished)}/{len(CHECKS)}] {result.check}: {result.verdict.value}", flush=True)
+        # One write, so that a line of the server's log can't land before the line break.
+        print(f"[{len(finished)}/{len(CHECKS)}] {result.check}: {result.verdict.value}\n", end="", flush=True)
 
     print(f"Running {len(CHECKS)} checks", flush=True)
     async with connect(target, markers) as session:

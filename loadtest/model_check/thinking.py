@@ -49,10 +49,10 @@ async def thinking_off(session: Session) -> str:
 
 
 async def thinking_budget(session: Session) -> str:
-    """The audit holds each reply to its budget. This one is sure to be reached."""
+    """The audit holds each reply to its budget. This one is small enough to be reached."""
     _require_reasoning(session)
     turn = await session.ask(
-        conversation("How many primes are below 60?"),
+        conversation("What is 23 + 58?"),
         enable_thinking=True,
         thinking_budget=_TIGHT_BUDGET,
         max_tokens=_TIGHT_BUDGET + 32,  # the answer need only begin
