@@ -43,7 +43,7 @@ lint: .venv/.installed
 # Installs and downloads nothing: it uses .venv if that is set up, and otherwise $(PYTHON) as it is.
 gpu-check:
 	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH \
-		$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) -m loadtest.gpu_check $(ARGS)
+		$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) -m loadtest.benchmarks.gpu_check $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("streamsvc needs Python 3.11 or later: make PYTHON=python3.11")'

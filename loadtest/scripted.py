@@ -13,10 +13,10 @@ import uvloop
 from loadtest.pace import steps
 from loadtest.servers import SMOLLM
 from streamsvc.backends.interface import Job, Output, Receiver
-from streamsvc.model import CodecOptions, Model
-from streamsvc.pipeline import Pipeline
+from streamsvc.pipeline.core import Pipeline
+from streamsvc.pipeline.model_files import CodecOptions, Model
 from streamsvc.server.app import App
-from streamsvc.server.port import listen
+from streamsvc.server.transport.port import listen
 
 
 @dataclass(eq=False)

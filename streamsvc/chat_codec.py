@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from streamsvc.chat.parser import Parser, Prompt
-from streamsvc.model import CodecOptions, Model
+from streamsvc.chat.parsing.parser import Parser, Prompt
+from streamsvc.pipeline.model_files import CodecOptions, Model
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.reply import Reply
 from streamsvc.protocol.request import Json, Request, parse_request

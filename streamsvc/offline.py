@@ -14,13 +14,13 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType, EngineOptions
 from streamsvc.backends.upstream import DEFAULT_TIMEOUT, UpstreamKind, UpstreamOptions
-from streamsvc.generation import Generation
-from streamsvc.model import CodecOptions
+from streamsvc.pipeline.generation import Generation
+from streamsvc.pipeline.model_files import CodecOptions
+from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import Frame
 from streamsvc.protocol.reply import Reply
 from streamsvc.protocol.request import Json
-from streamsvc.service import ServiceOptions, open_pipeline
 
 T = TypeVar("T")
 Conversation = Sequence[Json]

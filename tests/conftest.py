@@ -4,7 +4,7 @@ import inspect
 import pytest
 import uvloop
 
-from streamsvc.model import Model
+from streamsvc.pipeline.model_files import Model
 from tests import trained
 from tests.families import Family
 
@@ -15,7 +15,7 @@ WITH_TOKENIZERS = (
     "tests/server",
     "tests/browser",
     "tests/upstream",
-    "tests/test_enforcement.py::test_random",
+    "tests/pipeline/test_enforcement.py::test_random",
     "tests/test_offline.py::test_offline_websocket",
 )
 

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from streamsvc import ChatCodec, LoadError
-from streamsvc.model import Model
+from streamsvc.pipeline.model_files import Model
 from tests import tiny
 
 REAL = {

@@ -13,13 +13,13 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loadtest.agent import tool_loop, wrong_stops
+from loadtest.benchmarks.agent import tool_loop, wrong_stops
 from loadtest.servers import start
 from streamsvc import ChatCodec, Client, fold
 from tests import tiny, trained
 from tests.chat.outputs import summary
 from tests.engine.checkpoints import greedy
-from tests.engine.fallback_checkpoints import write_fallback
+from tests.engine.fallback.checkpoints import write_fallback
 from tests.server.serving import fetch
 
 COMMAND = [sys.executable, "-m", "streamsvc"]

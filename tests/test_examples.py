@@ -11,8 +11,8 @@ import jsonschema
 from websockets.asyncio.client import connect
 
 from streamsvc.protocol.schema import schema
+from tests.server.apis.test_chat_completions import ANSWER, FAMILY, TWO_CALLS
 from tests.server.serving import generate, serving, until_end
-from tests.server.test_openai import ANSWER, FAMILY, TWO_CALLS
 
 ROOT = Path(__file__).parents[1]
 

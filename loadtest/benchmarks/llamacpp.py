@@ -28,7 +28,7 @@ from loadtest.load import Generator, Load, Observed
 from loadtest.results import Spread
 from loadtest.servers import Server, start
 from loadtest.workloads import Workload
-from streamsvc.model import Model
+from streamsvc.pipeline.model_files import Model
 
 STREAMS = 8
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # so that the first token is text

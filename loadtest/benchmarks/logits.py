@@ -19,7 +19,7 @@ from streamsvc.backends.interface import Job
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.engine.running.cpu_runner import CpuRunner
 from streamsvc.engine.startup import load_engine
-from streamsvc.model import Model
+from streamsvc.pipeline.model_files import Model
 
 _QUESTION = "Why is the sky blue by day and red at sunset?"
 _TOKENS = 32

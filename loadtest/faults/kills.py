@@ -8,8 +8,8 @@ from collections import Counter
 from statistics import median
 from typing import get_args
 
+from loadtest.faults.bad_clients import Route, Visitor
 from loadtest.faults.findings import Findings
-from loadtest.faults.visitors import Route, Visitor
 from loadtest.servers import Server
 from loadtest.workloads import opening
 

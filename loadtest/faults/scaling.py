@@ -13,11 +13,11 @@ from statistics import median
 import msgspec
 from transformers import AutoTokenizer
 
-from loadtest.codec import QUESTION, SAMPLE, TOOLS
+from loadtest.benchmarks.codec import QUESTION, SAMPLE, TOOLS
 from loadtest.faults.findings import Findings
 from streamsvc.chat.codec import Codec
-from streamsvc.chat.prefixes import shared_length
-from streamsvc.model import CodecOptions, Model
+from streamsvc.chat.prompt.prefixes import shared_length
+from streamsvc.pipeline.model_files import CodecOptions, Model
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, parse_request
 from streamsvc.protocol.text import decode_json

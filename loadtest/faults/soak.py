@@ -10,8 +10,8 @@ from collections import Counter
 from statistics import median
 from typing import get_args
 
+from loadtest.faults.bad_clients import CAN_CANCEL, Habit, Route, Visitor, send_half
 from loadtest.faults.findings import Findings
-from loadtest.faults.visitors import CAN_CANCEL, Habit, Route, Visitor, send_half
 from loadtest.servers import Server
 from loadtest.transcript import Transcript
 from loadtest.workloads import Workload

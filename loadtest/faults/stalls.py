@@ -4,8 +4,8 @@ import asyncio
 from itertools import pairwise
 from statistics import median
 
+from loadtest.faults.bad_clients import Route, Visitor
 from loadtest.faults.findings import Findings
-from loadtest.faults.visitors import Route, Visitor
 from loadtest.results import Latency, Spread
 from loadtest.servers import Server
 from loadtest.workloads import opening

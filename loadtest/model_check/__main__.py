@@ -16,7 +16,7 @@ from loadtest.model_check.session import Target, connect
 from loadtest.model_check.table import summary, table
 from loadtest.model_check.verdicts import Result, Verdict
 from streamsvc.cli.options import parser
-from streamsvc.model import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, Model
 
 
 def main(arguments: list[str]) -> int:

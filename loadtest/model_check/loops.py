@@ -8,8 +8,8 @@ from loadtest.model_check.passages import Markers
 from loadtest.model_check.session import SYSTEM_MESSAGE, Session, conversation
 from loadtest.model_check.tools import TOOLS
 from loadtest.model_check.verdicts import Finding, ModelMistake, OurFault, Unclear, quoted
-from streamsvc.chat.prefixes import shared_length
-from streamsvc.chat.tape import Role
+from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.prompt.prefixes import shared_length
 from streamsvc.protocol.frames import Usage
 from streamsvc.protocol.reply import Call, Reply
 from streamsvc.protocol.request import Json

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from streamsvc.chat import detection
-from streamsvc.chat.encoder import Encoder
-from streamsvc.chat.enforcer import Enforcer
-from streamsvc.chat.lexicon import Lexicon
-from streamsvc.chat.parser import Parser, Prompt
-from streamsvc.chat.probing import probe
-from streamsvc.chat.standins import StandIns
-from streamsvc.chat.template import Template
+from streamsvc.chat.grammar.compiler import Enforcer
+from streamsvc.chat.parsing.marker_table import Lexicon
+from streamsvc.chat.parsing.parser import Parser, Prompt
+from streamsvc.chat.prompt.encoder import Encoder
+from streamsvc.chat.prompt.probing import probe
+from streamsvc.chat.template.rendering import Template
+from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.constraint import Constraint, TokenTable
-from streamsvc.protocol.past import Past
 from streamsvc.protocol.request import Request
+from streamsvc.protocol.stored_turn import Past
 
 
 class Codec:

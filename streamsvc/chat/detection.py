@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from streamsvc.chat import samples
-from streamsvc.chat.format import Format
 from streamsvc.chat.formats import FORMATS
-from streamsvc.chat.history import as_object, with_reasoning
-from streamsvc.chat.lexicon import Lexicon
-from streamsvc.chat.parser import Parser, Prompt
-from streamsvc.chat.prefixes import shared_length
-from streamsvc.chat.repairs import Repairs
-from streamsvc.chat.samples import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
-from streamsvc.chat.tape import Role
-from streamsvc.chat.template import Template
+from streamsvc.chat.formats.interface import Format
+from streamsvc.chat.parsing.marker_table import Lexicon
+from streamsvc.chat.parsing.parser import Parser, Prompt
+from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.prompt import samples
+from streamsvc.chat.prompt.normalise import as_object, with_reasoning
+from streamsvc.chat.prompt.prefixes import shared_length
+from streamsvc.chat.prompt.repairs import Repairs
+from streamsvc.chat.prompt.samples import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
+from streamsvc.chat.template.rendering import Template
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.errors import LoadError, RequestError
 from streamsvc.protocol.request import Json, Request, thinking_switches

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from streamsvc.cli.terminal import styled
-from streamsvc.model import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, Model
 from streamsvc.protocol.request import parse_request
 from streamsvc.protocol.text import decode_json
 

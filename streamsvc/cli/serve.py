@@ -15,12 +15,12 @@ from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.cli.background_log import background_log
 from streamsvc.heap import settle_after_loading
-from streamsvc.model import CodecOptions
+from streamsvc.pipeline.model_files import CodecOptions
+from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
-from streamsvc.server.port import listen, tls_context
 from streamsvc.server.routes import STREAM
-from streamsvc.service import ServiceOptions, open_pipeline
+from streamsvc.server.transport.port import listen, tls_context
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from ipaddress import ip_address
 
 from streamsvc.protocol.errors import RequestError
-from streamsvc.server.http import Head
+from streamsvc.server.transport.http import Head
 
 log = logging.getLogger(__name__)
 

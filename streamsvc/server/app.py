@@ -4,15 +4,16 @@ import time
 
 from websockets.asyncio.server import ServerConnection
 
-from streamsvc.pipeline import Pipeline
+from streamsvc.pipeline.core import Pipeline
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.openai import ReasoningField
-from streamsvc.server import resumable, routes
+from streamsvc.server import routes
 from streamsvc.server.access import Access
-from streamsvc.server.http import Handling, Head, Response, error_response
+from streamsvc.server.apis.chat_completions import ReasoningField
+from streamsvc.server.apis.frames import resumable
 from streamsvc.server.monitor import Monitor, Trace
-from streamsvc.server.turns import Turns
+from streamsvc.server.transport.http import Handling, Head, Response, error_response
+from streamsvc.server.turn_store import Turns
 
 
 class App:

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollect
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from streamsvc.pipeline import Pipeline
+from streamsvc.pipeline.core import Pipeline
 from streamsvc.protocol.errors import RequestError, internal_error
 from streamsvc.protocol.frames import FinishReason, Usage
 

@@ -7,20 +7,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from streamsvc.generation import Generation
+from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.openai import Completion
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import decode_json
-from streamsvc.server import resumable, sse
-from streamsvc.server.http import Handling, Head, Response, json_response
-from streamsvc.server.lanes import LaneSession
+from streamsvc.server.apis.chat_completions import Completion
+from streamsvc.server.apis.frames import resumable
+from streamsvc.server.apis.frames.websocket import FrameSession
+from streamsvc.server.apis.responses.translation import Exchange
+from streamsvc.server.apis.responses.websocket import LaneSession
 from streamsvc.server.monitor import Trace
-from streamsvc.server.multiplex import FrameSession
 from streamsvc.server.playground import static_file
-from streamsvc.server.responses import Exchange
-from streamsvc.server.session import Session
-from streamsvc.server.turns import accept_chained
+from streamsvc.server.transport import sse
+from streamsvc.server.transport.http import Handling, Head, Response, json_response
+from streamsvc.server.transport.websocket import Session
+from streamsvc.server.turn_store import accept_chained
 
 if TYPE_CHECKING:
     from streamsvc.server.app import App

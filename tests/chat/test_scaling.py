@@ -5,7 +5,7 @@ import jinja2
 import pytest
 
 from loadtest.faults import scaling
-from streamsvc.chat.scans import end_scans_early
+from streamsvc.chat.template.early_break import end_scans_early
 from tests import tiny
 from tests.families import only
 

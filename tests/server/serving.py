@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import httpx
 
 from streamsvc.backends.interface import Output
-from streamsvc.pipeline import Pipeline
+from streamsvc.pipeline.core import Pipeline
 from streamsvc.server.app import App
-from streamsvc.server.port import listen
+from streamsvc.server.transport.port import listen
 from tests.families import Family
 from tests.scripted import ScriptedBackend
 

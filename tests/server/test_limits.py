@@ -8,10 +8,10 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from loadtest.faults.visitors import Visitor
+from loadtest.faults.bad_clients import Visitor
 from streamsvc import Client, RequestError
 from streamsvc.backends.interface import Output
-from streamsvc.chat.standins import StandIns
+from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol import limits
 from streamsvc.protocol.frames import MSGPACK
 from streamsvc.server.app import App

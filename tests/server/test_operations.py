@@ -16,8 +16,8 @@ from streamsvc.cli.background_log import background_log
 from streamsvc.cli.options import parser
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
-from streamsvc.server.port import listen, tls_context
 from streamsvc.server.routes import _ROUTES
+from streamsvc.server.transport.port import listen, tls_context
 from tests.families import tool, user
 from tests.programs import need
 from tests.server.serving import (

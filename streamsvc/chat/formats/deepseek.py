@@ -6,11 +6,11 @@ V3 and R1 write `function⟦sep⟧NAME` and fence the JSON.
 import re
 from collections.abc import Iterator
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
+from streamsvc.chat.formats.interface import THINK, THINK_END, Format, PastCall, Phrasing
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import SPACE, STOP, Marker, Reads, Role, Tape
 
 _CALLS, _CALLS_END = (
     Marker("<｜tool▁calls▁begin｜>", Role.CALL),

@@ -7,14 +7,14 @@ import json
 import re
 from collections.abc import Iterator
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.gemma4_rules import Values
+from streamsvc.chat.formats.interface import Format, PastCall, Phrasing
 from streamsvc.chat.formats.json_text import escape
 from streamsvc.chat.formats.untyped import as_json, text_until
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape, is_closer
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import SPACE, Marker, Reads, Role, Tape, is_closer
 
 _CALL, _CALL_END = Marker("<|tool_call>", Role.CALL), Marker("<tool_call|>", Role.CALL_END)
 _QUOTE = Marker('<|"|>', Role.PART)

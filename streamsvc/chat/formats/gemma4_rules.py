@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from streamsvc.chat.formats.shapes import Member, members, raw_string, shapes
-from streamsvc.chat.rules import NOTHING, Rule, Rules, Tool, Unenforceable
-from streamsvc.chat.tape import Marker
+from streamsvc.chat.grammar.lark import NOTHING, Rule, Rules, Tool, Unenforceable
+from streamsvc.chat.grammar.schema_shapes import Member, members, raw_string, shapes
+from streamsvc.chat.parsing.scanner import Marker
 from streamsvc.protocol.request import Json
 
 _IN_KEY = r'[^:{}\[\],"\s]'

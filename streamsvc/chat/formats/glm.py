@@ -6,12 +6,20 @@
 import re
 from collections.abc import Iterator
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, PastCall, Phrasing
+from streamsvc.chat.formats.interface import (
+    THINK,
+    THINK_END,
+    TOOL_CALL,
+    TOOL_CALL_END,
+    Format,
+    PastCall,
+    Phrasing,
+)
 from streamsvc.chat.formats.untyped import Arguments, write_value
 from streamsvc.chat.formats.untyped_rules import arguments_rule
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import SPACE, Marker, Reads, Role, Tape
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import SPACE, Marker, Reads, Role, Tape
 
 _KEY, _KEY_END = Marker("<arg_key>", Role.PART), Marker("</arg_key>", Role.PART)
 _VALUE, _VALUE_END = Marker("<arg_value>", Role.PART), Marker("</arg_value>", Role.PART)

@@ -9,11 +9,11 @@ inside the message that a template has opened.
 
 import re
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format, Header, Phrasing
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import CUT, SPACE, Marker, Reads, Role, Tape
+from streamsvc.chat.formats.interface import Format, Header, Phrasing
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import CUT, SPACE, Marker, Reads, Role, Tape
 
 _START, _END = Marker("<|start|>", Role.HEADER), Marker("<|end|>", Role.HEADER)
 _CHANNEL = Marker("<|channel|>", Role.HEADER)

@@ -4,11 +4,11 @@ import json
 import re
 from json.encoder import encode_basestring
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import PastCall
-from streamsvc.chat.formats.schemas import allowed_types
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import SPACE, Marker, Reads, Sink, Tape, is_closer
+from streamsvc.chat.formats.interface import PastCall
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.grammar.schema_types import allowed_types
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import SPACE, Marker, Reads, Sink, Tape, is_closer
 from streamsvc.protocol.text import well_formed
 
 _IN_STRING = re.compile(r'[^"\\]*+(?:\\.[^"\\]*+)*+', re.DOTALL)

@@ -6,12 +6,12 @@ Its built-in tools are called as `⟦<|python_tag|>⟧NAME.call(KEY="VALUE")`.
 import re
 from collections.abc import Iterator
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
+from streamsvc.chat.formats.interface import Format, PastCall, Phrasing
 from streamsvc.chat.formats.untyped import Arguments
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import SPACE, STOP, Marker, Reads, Role, Tape
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import SPACE, STOP, Marker, Reads, Role, Tape
 
 _PYTHON_TAG = Marker("<|python_tag|>", Role.CALL)
 _NAME, _IN_VALUE = re.compile(r"[\w.]*"), re.compile(r'[^"]*')

@@ -3,10 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, PastCall, Phrasing
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import Marker
+from streamsvc.chat.formats.interface import (
+    THINK,
+    THINK_END,
+    TOOL_CALL,
+    TOOL_CALL_END,
+    Format,
+    PastCall,
+    Phrasing,
+)
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.parsing.scanner import Marker
 
 PADDING = ("\n", "\n", "\n\n")
 STOPS = ("<|im_end|>", "<|endoftext|>")

@@ -6,14 +6,22 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from streamsvc.chat.call import Call
-from streamsvc.chat.format import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Format, PastCall, Phrasing
 from streamsvc.chat.formats import qwen3
-from streamsvc.chat.formats.schemas import declared_keys
+from streamsvc.chat.formats.interface import (
+    THINK,
+    THINK_END,
+    TOOL_CALL,
+    TOOL_CALL_END,
+    Format,
+    PastCall,
+    Phrasing,
+)
 from streamsvc.chat.formats.untyped import Arguments, write_value
 from streamsvc.chat.formats.untyped_rules import arguments_rule
-from streamsvc.chat.rules import Rule, Rules, Tool
-from streamsvc.chat.tape import STOP, Marker, Reads, Tape
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.grammar.schema_types import declared_keys
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import STOP, Marker, Reads, Tape
 
 _IN_TAG = re.compile(r"[^>\n]*")
 _IN_VALUE = re.compile(r"[^<]*+(?:<(?=[^/])[^<]*+)*+")  # stops at what may be `</`

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable
 
-from streamsvc.chat.call import Call
 from streamsvc.chat.formats.json_text import escape
-from streamsvc.chat.formats.schemas import TYPE_NAMES, allowed_types, listed_strings
-from streamsvc.chat.tape import Marker, Reads, Sink, Tape
+from streamsvc.chat.grammar.schema_types import TYPE_NAMES, allowed_types, listed_strings
+from streamsvc.chat.parsing.call_builder import Call
+from streamsvc.chat.parsing.scanner import Marker, Reads, Sink, Tape
 from streamsvc.protocol.text import load_json
 
 _TWINS = {"True": "true", "False": "false", "None": "null"}  # some templates teach Python's spelling

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from streamsvc.chat.formats.schemas import allowed_types
-from streamsvc.chat.formats.shapes import Member, members, raw_string, shapes
-from streamsvc.chat.rules import Rule, Rules, Tool
+from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.grammar.schema_shapes import Member, members, raw_string, shapes
+from streamsvc.chat.grammar.schema_types import allowed_types
 from streamsvc.protocol.request import Json
 
 # Given a key (None for any) and the rule of its value, the rule of the whole parameter.

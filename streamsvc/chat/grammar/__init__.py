@@ -1,0 +1,1 @@
+"""Turns a request's constraints into a grammar for llguidance."""

@@ -1,0 +1,1 @@
+"""The state machine that turns generated ids into frames."""

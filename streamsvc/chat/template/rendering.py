@@ -1,0 +1,119 @@
+"""A chat template, marked with stand-ins and run in Jinja's sandbox, in transformers' dialect."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from streamsvc.chat.template.early_break import end_scans_early
+from streamsvc.chat.template.marking import mark_template
+from streamsvc.chat.template.stand_ins import StandIns
+from streamsvc.protocol.errors import LoadError, RequestError
+from streamsvc.protocol.request import Json
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags: ClassVar = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """Takes no private names: a template could otherwise plant `__html__` and the like on it."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"a namespace can't have the attribute {name}")
+        super().__setitem__(name, value)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset("+")
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        self.filters["tojson"] = _to_json
+        self.globals |= {
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda format: datetime.now().strftime(format),
+            "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs),
+        }
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Templates add a tool's description or default to a string, though it may be absent or a number."""
+        if isinstance(left, str) and not isinstance(right, str):
+            right = "" if right is None or isinstance(right, jinja2.Undefined) else _to_json(right)
+        return left + right
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class Template:
+    def __init__(self, source: str, stand_ins: StandIns, special_tokens: Json) -> None:
+        sandbox = _Sandbox()
+        try:
+            end_scans_early(tree := sandbox.parse(source))
+            tree = mark_template(tree, stand_ins)
+            self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+        except jinja2.TemplateSyntaxError as error:
+            problem = stand_ins.unmark(str(error.message))
+            raise LoadError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from None
+        self.source, self.stand_ins = source, stand_ins
+        self._tokens = {
+            name: stand_ins.mark(token) for name, token in special_tokens.items() if isinstance(token, str)
+        }
+        self._reserved = {
+            *("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"),
+            *("bos_token", "eos_token", "pad_token", "unk_token", *special_tokens, *sandbox.globals),
+        }
+
+    def render(
+        self, messages: list[Json], tools: list[Json], variables: Json, *, open_turn: bool = True
+    ) -> str:
+        """The prompt, with stand-ins for control tokens: encode it or unmark it, but never show it."""
+        return "".join(self.pieces(messages, tools, variables, open_turn=open_turn))
+
+    def pieces(
+        self, messages: list[Json], tools: list[Json], variables: Json, *, open_turn: bool = True
+    ) -> Iterator[str]:
+        """The same text, rendered only as far as it is read."""
+        if taken := sorted(self._reserved.intersection(variables)):
+            raise RequestError(f"`chat_template_kwargs` can't set `{taken[0]}`", param="chat_template_kwargs")
+        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": open_turn}
+        try:
+            yield from self._template.generate({"documents": None} | variables | self._tokens | given)
+            return
+        except Exception as error:  # a template is a foreign program, and may fail in any way
+            cause = self.stand_ins.unmark(str(error))[:300]
+        raise RequestError(f"the chat template refused the request: {cause}", code="template_error")

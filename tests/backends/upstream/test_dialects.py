@@ -1,0 +1,187 @@
+"""vLLM and SGLang, as stand-ins."""
+
+import asyncio
+from functools import partial
+
+import pytest
+
+from streamsvc import LLM, LoadError, RequestError
+from tests.backends.upstream.fake_engines import DROP, HANG, Sglang, Vllm, in_front_of, pipeline_over, running
+from tests.families import Family, tool
+from tests.server.serving import HELLO, eventually
+
+INCREMENTAL = partial(Sglang, incremental_streaming_output=True)
+each_engine = pytest.mark.parametrize("engine", [Vllm, Sglang, INCREMENTAL], ids=["vllm", "sglang", "deltas"])
+HI = Family("tiny-qwen3").ids("Hi")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("streamsvc.backends.upstream.backend.RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr("streamsvc.backends.upstream.backend.WATCH_SECONDS", 0.01)
+
+
+async def chat(pipeline, **fields):
+    return await (await pipeline.accept({"messages": HELLO} | fields)).reply()
+
+
+@each_engine
+async def test_ids_usage_logprobs_and_finish_reasons(engine):
+    stand_in = engine("⟦<think>⟧é🙂 </think>⟦</think>⟧好⟦<|im_end|>⟧more", key="secret")
+    async with pipeline_over(stand_in, api_key="secret") as pipeline:
+        whole, cut = await chat(pipeline, logprobs=True, top_logprobs=1), await chat(pipeline, max_tokens=3)
+        assert pipeline.backend.max_model_len == (4096 if engine is Vllm else 4090)
+    assert (whole.reasoning, whole.content, whole.finish_reason) == ("é🙂 </think>", "好", "stop")
+    assert whole.token_ids == stand_in.script[: whole.usage.completion_tokens]
+    assert [(token.id, token.top[0].id) for token in whole.logprobs] == [
+        (id, 7) for id in whole.token_ids[:-1]
+    ]
+    assert (cut.finish_reason, cut.usage.completion_tokens, cut.usage.cached_tokens) == ("length", 3, 3)
+    sent = stand_in.bodies[0]
+    assert sent.get("prompt", sent.get("input_ids")) == stand_in.family.reference(HELLO)
+
+
+async def test_every_sampling_value_is_sent_in_each_engines_words():
+    shared = {"temperature": 0.5, "top_p": 0.9, "min_p": 0.1, "presence_penalty": 1, "frequency_penalty": -1}
+    shared |= {"repetition_penalty": 1.5, "logit_bias": {"5": 2}}
+    vllm, sglang = Vllm(), Sglang(enable_deterministic_inference=True)
+    for stand_in in (vllm, sglang):
+        async with pipeline_over(stand_in) as pipeline:
+            await chat(pipeline, **shared, seed=11, max_tokens=9)
+    assert vllm.bodies[0].items() >= (shared | {"seed": 11, "top_k": 0, "max_tokens": 9}).items()
+    expected = shared | {"sampling_seed": 11, "top_k": -1, "max_new_tokens": 9}
+    assert sglang.bodies[0]["sampling_params"].items() >= expected.items()
+
+
+@pytest.mark.parametrize("engine", [Vllm, partial(Sglang, grammar_backend="llguidance")])
+async def test_a_grammar_is_passed_on(engine):
+    async with pipeline_over(stand_in := engine()) as pipeline:
+        await chat(pipeline, tools=[tool()], tool_choice="required")
+    body = stand_in.bodies[0]
+    assert "get_weather" in (
+        body.get("sampling_params", {}).get("ebnf") or body["structured_outputs"]["grammar"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("engine", "fields", "cause"),
+    [
+        (Vllm, {"thinking_budget": 5}, "thinking_budget"),
+        (Sglang, {"response_format": {"type": "json_object"}}, "--grammar-backend llguidance"),
+        (Sglang, {"seed": 1, "temperature": 1}, "--enable-deterministic-inference"),
+        (Sglang, {"repetition_penalty": 3}, "above 2"),
+    ],
+)
+async def test_what_the_engine_would_not_honour_is_refused_before_the_stream(engine, fields, cause):
+    async with pipeline_over(stand_in := engine()) as pipeline:
+        with pytest.raises(RequestError, match=cause) as refusal:
+            await pipeline.accept({"messages": HELLO} | fields)
+    assert (refusal.value.status, stand_in.bodies) == (400, [])
+
+
+def _error(status):
+    return {"error": {"message": "why", "type": "SomeError", "param": None, "code": status}}
+
+
+def _abort(status):
+    return {"type": "abort", "message": "why", "status_code": status}
+
+
+@pytest.mark.parametrize(
+    ("engine", "answer", "code", "attempts"),
+    [
+        (Vllm, (400, _error(400)), "upstream_refused", 1),
+        (Vllm, (404, _error(404)), "upstream_failed", 1),
+        (Vllm, (503, _error(503)), "upstream_unavailable", 3),
+        (Vllm, (401, {"error": "Unauthorized"}), "upstream_failed", 1),
+        (Vllm, [_error(400)], "upstream_refused", 1),
+        (Vllm, [Vllm.chunk(HI), _error(503)], "upstream_unavailable", 1),
+        (Vllm, [Vllm.chunk(HI), Vllm.chunk([], "abort")], "upstream_failed", 1),
+        (Vllm, [Vllm.chunk(None)], "upstream_failed", 1),
+        (Vllm, [Vllm.chunk(HI)], "upstream_unavailable", 1),
+        (Vllm, [Vllm.chunk(HI), DROP], "upstream_unavailable", 1),
+        (Vllm, [DROP], "upstream_unavailable", 3),
+        (Vllm, [Vllm.chunk(HI), HANG], "upstream_timeout", 1),
+        (Vllm, [Vllm.chunk(HI), "nonsense"], "upstream_failed", 1),
+        (Sglang, (400, {"error": "why"}), "upstream_refused", 1),
+        (Sglang, (400, {"object": "error", "message": "why"}), "upstream_refused", 1),
+        (Sglang, [_error(400)], "upstream_refused", 1),
+        (Sglang, [Sglang.chunk([], _abort(400))], "upstream_refused", 1),
+        (Sglang, [Sglang.chunk([], _abort(503))], "upstream_unavailable", 3),
+        (Sglang, [Sglang.chunk(HI), Sglang.chunk(HI[-1:], _abort(None), len(HI))], "upstream_failed", 1),
+        (Sglang, [Sglang.chunk(HI, count=9)], "upstream_failed", 1),
+    ],
+)
+async def test_a_failure_is_a_typed_error_and_is_retried_only_before_a_token(engine, answer, code, attempts):
+    stand_in = engine()
+    stand_in.upcoming = [answer] * attempts
+    async with pipeline_over(stand_in, timeout=0.3 if code == "upstream_timeout" else 60) as pipeline:
+        generation = await pipeline.accept({"messages": HELLO})
+        frames = [frame async for batch in generation.batches() for frame in batch]
+        assert (generation.error.code, len(stand_in.bodies)) == (code, attempts)
+        assert "why" in generation.error.message or "why" not in str(answer)
+        assert "".join(frame.text for frame in frames[1:]) in ("", "Hi")
+        assert (await chat(pipeline)).content == "Hi"
+
+
+@each_engine
+async def test_a_busy_engine_is_asked_again(engine):
+    (stand_in := engine()).upcoming = [(503, _error(503)), [DROP]]
+    async with pipeline_over(stand_in) as pipeline:
+        assert (await chat(pipeline)).content == "Hi"
+
+
+@each_engine
+async def test_cancelling_hangs_up(engine):
+    (stand_in := engine()).upcoming = [[HANG]]
+    async with pipeline_over(stand_in) as pipeline:
+        generation = await pipeline.accept({"messages": HELLO})
+        reply = asyncio.create_task(generation.reply())
+        await eventually(lambda: stand_in.open)
+        generation.cancel()
+        assert (await reply).finish_reason == "cancelled"
+        await eventually(lambda: not stand_in.open)
+
+
+async def test_health_follows_the_engine_and_its_vocabulary():
+    async with pipeline_over(stand_in := Vllm()) as pipeline:
+        backend, spell, stand_in.healthy = pipeline.backend, stand_in.spell, False
+        await eventually(lambda: backend.fault)
+        with pytest.raises(RequestError) as refusal:
+            await chat(pipeline)
+        assert refusal.value.status == 503
+        stand_in.healthy, stand_in.spell = True, lambda ids: spell([id + 1 for id in ids])
+        await eventually(lambda: "another vocabulary" in backend.fault.message)
+        stand_in.spell = spell
+        await eventually(lambda: not backend.fault)
+        assert (await chat(pipeline)).content == "Hi"
+
+
+async def test_what_cannot_be_the_engine_is_refused_at_the_start():
+    renamed = Vllm()
+    renamed.spell = lambda ids: renamed.family.tokenizer.decode(ids).replace("</think>", "<unused>")
+    for stand_in, options, cause in [
+        (renamed, {}, "is '<unused>' there, and '</think>' here"),
+        (Vllm(key="secret"), {}, "--upstream-api-key"),
+        (Vllm(owner="a router"), {}, "--upstream-kind"),
+        (Vllm(), {"max_model_len": 5000}, "window of 4096"),
+    ]:
+        with pytest.raises(LoadError, match=cause):
+            async with pipeline_over(stand_in, **options):
+                pass
+    async with pipeline_over(Vllm(owner="a router"), kind="vllm") as pipeline:
+        assert (await chat(pipeline)).content == "Hi"
+    async with running(Vllm()) as closed:
+        pass
+    with pytest.raises(LoadError, match="can't be reached"):
+        async with in_front_of(closed, renamed.family.folder):
+            pass
+
+
+async def test_offline_use():
+    def batch(url):
+        with LLM(stand_in.family.folder, upstream=f"{url}/v1/") as llm:
+            return [reply.content for reply in llm.chat([HELLO] * 3, progress=False)]
+
+    async with running(stand_in := Sglang()) as url:
+        assert await asyncio.to_thread(batch, url) == ["Hi"] * 3

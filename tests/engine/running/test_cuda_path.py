@@ -1,0 +1,110 @@
+"""What can be shown of the CUDA path without a card."""
+
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from loadtest.benchmarks.shapes import QWEN3, RandomCheckpoint
+from streamsvc import LoadError
+from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.loading.weights import WeightReader
+from streamsvc.engine.models import build_model, parse_config
+from streamsvc.engine.running.self_check import checked_runner
+from streamsvc.engine.running.tensor_runner import TensorRunner, batch_buckets
+from streamsvc_kernels import reference
+from streamsvc_kernels.matrix import Layout
+from tests.engine.checkpoints import load_model, tensor_runner, write_checkpoint
+
+SHAPES = {
+    "qwen3": QWEN3["0.6B"] | {"num_hidden_layers": 2},
+    "smollm3": {
+        "model_type": "smollm3",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+    },
+}
+
+
+def fake_steps(ops, shape):
+    """Fake tensors have no values, so a sync or a shape that depends on one raises."""
+    cpu = torch.device("cpu")
+    with FakeTensorMode():
+        weights = WeightReader(RandomCheckpoint(cpu), torch.bfloat16, cpu, Layout.ROWS)
+        model = build_model(parse_config(shape), weights, max_len=32768)
+        capacity = Capacity(max_running=256, pages=20_000, max_len=32768)
+        runner = TensorRunner(model, ops, model.allocate_caches(capacity.pages), capacity)
+        for key in product((1, 12, 256), ("whole", "forward", "sampling")):
+            runner.steps[key]()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_captured_step_runs_on_fake_tensors(shape):
+    pytest.importorskip("triton")
+    from streamsvc_kernels import gpu
+    from tests.kernels.gpu.launches import SHARED_MEMORY, recorded_launches
+
+    with recorded_launches() as launches:
+        fake_steps(gpu, SHAPES[shape])
+    modules = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
+    assert modules == {"norm", "rope", "decode", "activation", "mask", "sampling"}
+    assert all(launch.compile(90).metadata.shared <= SHARED_MEMORY[90] for launch in launches)
+
+
+def test_fake_tensors_do_catch_a_sync():
+    with pytest.raises(RuntimeError, match="local_scalar_dense"):
+        fake_steps(reference, SHAPES["qwen3"])
+
+
+def test_buckets():
+    assert batch_buckets(1) == [1]
+    assert batch_buckets(10) == [1, 2, 4, 8, 10]
+    assert batch_buckets(100)[-5:] == [56, 64, 80, 96, 100]
+
+
+@pytest.fixture(scope="module")
+def fast(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checked")
+    write_checkpoint(folder, "qwen3")
+    return tensor_runner(load_model(folder, torch.bfloat16))
+
+
+def runner_with(fast, **changes):
+    return tensor_runner(fast.model, SimpleNamespace(**vars(reference) | changes))
+
+
+def test_the_self_check_passes_a_sound_runner(fast):
+    reports = []
+    assert checked_runner(lambda: fast, runner_with(fast), reports.append) is fast
+    assert not reports
+
+
+def short_sighted(q, cache, sequences):
+    return reference.attention(q, cache._replace(window=16), sequences)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"attention": short_sighted}, "logits are off"),
+        ({"silu_mul": lambda x: reference.silu_mul(x) * torch.nan}, "logits are off"),
+        ({"sample": lambda logits, *_: logits.argmin(-1).int()}, "sampling drew"),
+        ({"mask_logits": lambda *_: None}, "its mask forbids"),
+        ({"silu_mul": None}, "TypeError"),
+    ],
+)
+def test_a_failed_self_check_is_loud_and_falls_back(fast, fault, message):
+    plain, reports = runner_with(fast), []
+    assert checked_runner(lambda: runner_with(fast, **fault), plain, reports.append) is plain
+    assert [(report.warning, message in report.text) for report in reports] == [(True, True)]
+
+
+def test_a_device_that_fails_the_reference_too_is_an_error(fast):
+    broken = runner_with(fast, silu_mul=None)
+    with pytest.raises(LoadError, match=r"failed its self-check.*TypeError"):
+        checked_runner(lambda: broken, broken, print)

@@ -1,0 +1,152 @@
+"""The CPU's kernels against the reference, in each variant that an x86 processor may get."""
+
+import platform
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc_kernels import reference
+from streamsvc_kernels.cpu import recorder
+from streamsvc_kernels.cpu.calling import Signature
+from streamsvc_kernels.cpu.kernel_cache import compile_kernels
+from streamsvc_kernels.cpu.target import Target, host_target
+from streamsvc_kernels.matrix import Layout, Matrix
+from streamsvc_kernels.ops import KVCache, Sequences
+from tests.engine.checkpoints import engine_over, load_runner, write_checkpoint
+from tests.kernels.cpu.recorded import RecordedOps
+
+HOST = host_target()
+# LLVM splits vectors that are wider than the processor's, and the bfloat16 product has a portable form. So
+# each variant's loops and layouts run anywhere.
+NARROW = HOST._replace(
+    lanes=8, multiplies_bfloat16=False, features=HOST.features.replace("+avx512", "-avx512")
+)
+WIDE = HOST._replace(lanes=16, multiplies_bfloat16=False)
+PAIRED = HOST._replace(lanes=16, multiplies_bfloat16=True)
+OTHER_WIDTH = NARROW if HOST.lanes == 16 else WIDE
+VARIANTS = {
+    "bfloat16-narrow": (torch.bfloat16, NARROW),
+    "bfloat16-wide": (torch.bfloat16, WIDE),
+    "bfloat16-paired": (torch.bfloat16, PAIRED),
+    "float16": (torch.float16, HOST),
+    "float16-other-width": (torch.float16, OTHER_WIDTH),
+    "float32": (torch.float32, HOST),
+}
+every_variant = pytest.mark.parametrize(("dtype", "target"), VARIANTS.values(), ids=VARIANTS)
+
+
+def activations(dtype, target, *shape):
+    """Random inputs of a product, in the type that the variant takes them in."""
+    paired = dtype == torch.bfloat16 and target.multiplies_bfloat16
+    return torch.randn(shape).to(torch.bfloat16 if paired else torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("shape", [(1, 1), (13, 72), (48, 31), (1000, 30)])
+def test_panels_hold_the_same_weights(dtype, shape):
+    weights = torch.randn(shape).to(dtype)
+    matrix, tokens = Matrix.pack(weights, Layout.PANELS), torch.arange(len(weights)).int()
+    assert torch.equal(matrix.dense(), weights)
+    assert torch.equal(RecordedOps().embed(tokens, matrix), weights.float())
+
+
+@every_variant
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (13, 72), (80, 30), (250, 96)])
+def test_linear_is_right_and_a_row_does_not_depend_on_its_batch(dtype, target, outputs, inputs):
+    torch.manual_seed(0)
+    x = activations(dtype, target, 70, inputs)
+    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
+    cpu, matrix = RecordedOps(dtype, target), Matrix.pack(weight, Layout.PANELS)
+    whole = cpu.linear(x, matrix, bias)
+    expected = F.linear(x.double(), weight.double(), bias.double()).float()
+    torch.testing.assert_close(whole, expected, rtol=1e-5, atol=1e-4)
+    for rows in range(1, 18):
+        assert torch.equal(cpu.linear(x[-rows:], matrix, bias), whole[-rows:])
+
+
+def as_panels(keys):
+    """Each page of one head's keys, in the order that the CPU stores it in."""
+    pages = [Matrix.pack(page, Layout.PANELS).codes[0] for page in keys.flatten(0, 1)]
+    return torch.stack(pages).view(keys.shape)
+
+
+@every_variant
+@pytest.mark.parametrize("window", [1000, 19])
+@pytest.mark.parametrize("heads", [2, 6, 20, 40])
+def test_attention_ignores_unwritten_slots(dtype, target, window, heads):
+    torch.manual_seed(0)
+    lengths, tables = torch.tensor([1, 16, 75]).int(), torch.randperm(15).view(3, 5).int()
+    keys, values = torch.full((2, 16, 2, 16, 40), torch.nan, dtype=dtype)
+    for table, length in zip(tables, lengths.tolist(), strict=True):
+        at = torch.arange(length)
+        for cache in (keys, values):
+            cache[table[at // 16], :, at % 16] = torch.randn(length, 2, 40).to(dtype)
+    for query_starts in ([0, 1, 2, 3], [0, 1, 6, 37]):
+        q = activations(dtype, target, query_starts[-1], heads * 40)
+        sequences = Sequences(tables, lengths, torch.tensor(query_starts).int())
+        ours = RecordedOps(dtype, target).attention(q, KVCache(as_panels(keys), values, window), sequences)
+        torch.testing.assert_close(ours, reference.attention(q, KVCache(keys, values, window), sequences))
+
+
+@pytest.mark.parametrize("ops", [RecordedOps(), reference], ids=["cpu", "reference"])
+def test_a_mask_keeps_the_tokens_whose_bits_are_set(ops):
+    logits = torch.ones(2, 40)
+    ops.mask_logits(logits, torch.tensor([[5 - 2**31, 2], [-1, -1]], dtype=torch.int32))
+    assert [row.isfinite().nonzero().flatten().tolist() for row in logits] == [[0, 2, 31, 33], [*range(40)]]
+
+
+def test_activation_over_the_whole_range():
+    gate_up = torch.stack([torch.linspace(-200, 200, 40_001), torch.ones(40_001)]).view(1, -1)
+    expected = reference.silu_mul(gate_up)
+    torch.testing.assert_close(RecordedOps().silu_mul(gate_up), expected, rtol=1e-6, atol=1e-30)
+
+
+def seeded_logprobs(engine, prompts):
+    """Those of the first prompt's reply."""
+    for id, prompt in enumerate(prompts):
+        engine.add(id, Job(prompt, 20, sampling=Sampling(temperature=1.0), top_logprobs=3))
+    found = []
+    while engine.busy:
+        found += [output.logprobs for id, output in engine.step().items() if id == 0]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("mistral-sliding", HOST), ("smollm3", HOST), ("smollm3-sliding-odd-width", PAIRED)],
+    ids=["mistral", "smollm3", "paired"],
+)
+def test_a_reply_is_the_same_bit_for_bit_however_it_is_batched_chunked_or_cached(
+    name, target, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(recorder, "host_target", lambda: target)
+    write_checkpoint(tmp_path, name)
+    runner = load_runner(tmp_path, dtype="bfloat16", device="cpu")
+    prompts = [[*range(n, 90)] for n in range(11)]
+    alone, crowded = seeded_logprobs(engine_over(runner), prompts[:1]), engine_over(runner, budget=19)
+    assert seeded_logprobs(crowded, prompts) == seeded_logprobs(crowded, prompts[:1]) == alone
+
+    exact = seeded_logprobs(engine_over(load_runner(tmp_path, dtype="float32", device="cpu")), prompts[:1])
+    (ours,), (expected,) = alone[0], exact[0]
+    assert ours[1][1] == pytest.approx(expected[1][1], abs=0.2)  # the likeliest first token's logprob
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_the_number_of_threads_changes_no_bit(threads, tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "smollm3")
+    prompts = [[*range(n, 90)] for n in range(5)]
+    usual = seeded_logprobs(engine_over(load_runner(tmp_path, device="cpu")), prompts)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert seeded_logprobs(engine_over(load_runner(tmp_path, device="cpu")), prompts) == usual
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an x86 processor")
+def test_the_bfloat16_product_compiles_where_there_is_one():
+    target = Target.of("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512bf16,+fma")
+    arrays = ("float32", 2), ("uint16", 2), ("uint16", 2), ("float32", 1), ("int64", 0), ("float32", 3)
+    ((_, code),) = compile_kernels([Signature("linear.linear", arrays)], target)
+    instructions = re.findall(rb"(?=\x62(.)(.).\x52)", code, re.DOTALL)  # EVEX, and vdpbf16ps's opcode
+    assert sum(first[0] & 7 == 2 and second[0] & 7 == 6 for first, second in instructions) >= 24

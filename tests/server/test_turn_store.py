@@ -1,0 +1,58 @@
+"""`store` and `previous_response_id` on /v1/stream, and the bounds on what is held."""
+
+import pytest
+
+from streamsvc import Client, RequestError
+from streamsvc.protocol import limits
+from streamsvc.protocol.stored_turn import Past
+from streamsvc.server.turn_store import Turns
+from tests.families import result, tool
+from tests.server.apis.test_chat_completions import FAMILY, TWO_CALLS
+from tests.server.serving import HELLO, all_events, eventually, request, serving
+
+WRITTEN = FAMILY.ids(TWO_CALLS, by_letter=True)
+
+
+async def test_a_websocket_goes_on_from_the_ids_of_its_own_stored_turn():
+    async with serving() as server, Client(server.url) as client, Client(server.url) as other:
+        server.backend.script = WRITTEN
+        reply = await client.chat(HELLO, tools=[tool()], store=True)
+        results = [result("fine", call.id) for call in reply.tool_calls]
+        unstored = await client.chat(results, tools=[tool()], previous_response_id=reply.id)
+        for asker, id in ((other, reply.id), (client, unstored.id)):
+            with pytest.raises(RequestError, match="not held here"):
+                await asker.chat(results, previous_response_id=id)
+    first, second = (job.prompt for job in server.backend.jobs)
+    assert second[: len(first + WRITTEN)] == first + WRITTEN
+    assert FAMILY.marked(second).count("fine") == 2
+
+
+async def test_so_does_a_post_and_other_routes_refuse():
+    async with serving() as server:
+        server.backend.script = WRITTEN
+        events = await all_events(
+            server, "POST", "/v1/stream", {"messages": HELLO, "tools": [tool()], "store": True}
+        )
+        body = {
+            "messages": [result("fine")],
+            "tools": [tool()],
+            "previous_response_id": events[0]["data"]["id"],
+        }
+        await all_events(server, "POST", "/v1/stream", body)
+        refusal = (await request(server, "POST", "/v1/chat/completions", body))[1]["error"]
+    first, second = (job.prompt for job in server.backend.jobs)
+    assert second[: len(first + WRITTEN)] == first + WRITTEN
+    assert (refusal["code"], refusal["param"]) == ("unsupported_parameter", "previous_response_id")
+
+
+async def test_the_oldest_turns_of_the_greediest_holder_go_first(monkeypatch):
+    monkeypatch.setattr(limits, "TURN_BYTES", 45_000)
+    holders, past = set(), Past([{"content": "a" * 9000}])
+    greedy, modest = Turns(holders, 35_000), Turns(holders, 35_000, seconds=0.01)
+    for id in "abcd":
+        greedy.keep(id, past)
+    assert list(greedy._kept) == ["b", "c", "d"]
+    for id in "xy":
+        modest.keep(id, past)
+    assert (list(greedy._kept), modest.find("x")) == (["c", "d"], past)
+    await eventually(lambda: holders == {greedy})
