@@ -14,7 +14,7 @@ from loadtest.pace import steps
 from loadtest.servers import SMOLLM
 from streamsvc.backends.interface import Job, Output, Receiver
 from streamsvc.pipeline.core import Pipeline
-from streamsvc.pipeline.model_files import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.server.app import App
 from streamsvc.server.transport.port import listen
 
@@ -48,12 +48,12 @@ class PacedBackend:
 
 
 async def serve(model: str, port: int, step_seconds: float) -> None:
-    codec = Model.find(model).load_codec(CodecOptions())
+    codec = ModelFiles.find(model).load_codec(CodecOptions())
     words = [
         id for id, text in enumerate(codec.vocabulary.texts) if text and text[0] == " " and text[1:].isalpha()
     ]
     app, backend = App(), PacedBackend(words[:1000], len(codec.vocabulary.bytes))
-    app.pipeline = Pipeline("scripted", codec, backend, {})
+    app.state.pipeline = Pipeline("scripted", codec, backend, {})
     async with listen(app, "127.0.0.1", port) as bound:
         gc.freeze()
         print(f"Serving scripted tokens at ws://127.0.0.1:{bound}/v1/stream", flush=True)

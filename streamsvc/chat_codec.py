@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from streamsvc.chat.parsing.parser import Parser, Prompt
-from streamsvc.pipeline.model_files import CodecOptions, Model
+from streamsvc.chat.encoded_prompt import Prompt
+from streamsvc.chat.parsing.parser import Parser
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.reply import Reply
 from streamsvc.protocol.request import Json, Request, parse_request
@@ -25,7 +26,7 @@ class ChatCodec:
         reasoning_in_content: bool = False,
         trust_remote_code: bool = False,
     ) -> None:
-        found = Model.find(model, with_code=trust_remote_code)
+        found = ModelFiles.find(model, with_code=trust_remote_code)
         self._name = found.name
         self._codec = found.load_codec(
             CodecOptions(format, chat_template, reasoning_in_content, trust_remote_code)

@@ -4,17 +4,16 @@ import inspect
 import pytest
 import uvloop
 
-from streamsvc.pipeline.model_files import Model
+from streamsvc.pipeline.model_files import ModelFiles
 from tests import trained
 from tests.families import Family
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITH_TOKENIZERS = (
     "tests/chat",
-    "tests/gpu",
+    "tests/kernels/gpu",
     "tests/server",
-    "tests/browser",
-    "tests/upstream",
+    "tests/backends",
     "tests/pipeline/test_enforcement.py::test_random",
     "tests/test_offline.py::test_offline_websocket",
 )
@@ -48,7 +47,7 @@ def trained_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
-    model = Model.find(SMOLLM)
+    model = ModelFiles.find(SMOLLM)
     if not model.has_weights():
         model.fetch_weights()
     return model.folder

@@ -11,13 +11,14 @@ import sys
 import tempfile
 from functools import cache, cached_property
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from streamsvc import ChatCodec, LoadError
-from streamsvc.pipeline.model_files import Model
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from tests import tiny
 
 REAL = {
@@ -71,7 +72,7 @@ def _folder(name):
 
 def _small_files(hub_name):
     try:
-        return Model.find(hub_name).folder
+        return ModelFiles.find(hub_name).folder
     except LoadError as error:
         pytest.skip(f"the tokenizer and template can't be fetched: {error}")
 
@@ -104,8 +105,15 @@ class Family:
         self.takes_tools = name not in WITHOUT_TOOLS
 
     @cached_property
+    def inner_codec(self):
+        """The `Codec` that a pipeline uses."""
+        return ModelFiles.find(self.folder).load_codec(CodecOptions(chat_template=self.template))
+
+    @cached_property
     def codec(self):
-        return ChatCodec(self.folder, chat_template=self.template)
+        """The public `ChatCodec`. It shares `inner_codec`, since loading a real tokenizer takes seconds."""
+        with patch.object(ModelFiles, "load_codec", return_value=self.inner_codec):
+            return ChatCodec(self.folder, chat_template=self.template)
 
     def reference(self, messages, chat_template_kwargs=None, **options):
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))

@@ -109,7 +109,7 @@ class Targets:
             family = Family(f"tiny-{format}")
             ids = family.ids(THINK.get(format, "").format("a") + CALL[format], by_letter=True)
             spelt = [
-                family.codec._codec.vocabulary.bytes[id] if id < 256 else _marker(family, id) for id in ids
+                family.inner_codec.vocabulary.bytes[id] if id < 256 else _marker(family, id) for id in ids
             ]
             seeds.append(bytes([index]) + b"".join(spelt))
         return seeds
@@ -141,7 +141,7 @@ class Targets:
     async def arguments(self, data):
         """The first byte picks a format. Low bytes are its control tokens, and others are themselves."""
         family = Family(f"tiny-{CALLERS[sum(data[:1]) % len(CALLERS)]}")
-        markers, spelling = sorted(family.control.values()), family.codec._codec.vocabulary.bytes
+        markers, spelling = sorted(family.control.values()), family.inner_codec.vocabulary.bytes
         ids = [
             markers[(b - 11) % len(markers)] if 10 < b < 32 else spelling.index(bytes([b])) for b in data[1:]
         ]

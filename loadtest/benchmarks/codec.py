@@ -16,7 +16,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from streamsvc import ChatCodec
-from streamsvc.chat.parsing.parser import Prompt
+from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.chat.prompt.prefixes import shared_length
 from streamsvc.protocol.request import Json, parse_request
 

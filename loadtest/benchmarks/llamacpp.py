@@ -28,7 +28,7 @@ from loadtest.load import Generator, Load, Observed
 from loadtest.results import Spread
 from loadtest.servers import Server, start
 from loadtest.workloads import Workload
-from streamsvc.pipeline.model_files import Model
+from streamsvc.pipeline.model_files import ModelFiles
 
 STREAMS = 8
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # so that the first token is text
@@ -57,7 +57,7 @@ class Cost(NamedTuple):
 
 
 def _cost_of(folder: Path) -> Cost:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, framework="numpy") as tensors:
             names = tensors.keys()
@@ -163,7 +163,7 @@ def main() -> None:
         start("streamsvc", "serve", args.model) as ours,
         _llama_server(args.llama_server, args.gguf) as theirs,
     ):
-        uvloop.run(_compare(ours, theirs, _cost_of(Model.find(args.model).folder), args.rounds))
+        uvloop.run(_compare(ours, theirs, _cost_of(ModelFiles.find(args.model).folder), args.rounds))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from streamsvc.backends.interface import Job
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.engine.running.cpu_runner import CpuRunner
 from streamsvc.engine.startup import load_engine
-from streamsvc.pipeline.model_files import Model
+from streamsvc.pipeline.model_files import ModelFiles
 
 _QUESTION = "Why is the sky blue by day and red at sunset?"
 _TOKENS = 32
@@ -42,7 +42,7 @@ def _generate(folder: Path, prompt: list[int]) -> tuple[list[int], np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B")
-    model = Model.find(parser.parse_args().model)
+    model = ModelFiles.find(parser.parse_args().model)
     model.fetch_weights()
     prompt = ChatCodec(model.folder).encode([{"role": "user", "content": _QUESTION}]).ids
     with ProcessPoolExecutor(1, get_context("spawn")) as process:

@@ -1,6 +1,6 @@
 """Random weights in the dimensions of published models.
 
-`python -m loadtest.benchmarks.shapes 0.6B FOLDER` writes a checkpoint, to which you add Qwen3's tokenizer files.
+`python -m loadtest.benchmarks.shapes 0.6B FOLDER` writes a checkpoint. Add Qwen3's tokenizer files to it.
 """
 
 import argparse

@@ -17,7 +17,7 @@ from loadtest.benchmarks.codec import QUESTION, SAMPLE, TOOLS
 from loadtest.faults.findings import Findings
 from streamsvc.chat.codec import Codec
 from streamsvc.chat.prompt.prefixes import shared_length
-from streamsvc.pipeline.model_files import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, parse_request
 from streamsvc.protocol.text import decode_json
@@ -101,7 +101,7 @@ def _tokenizers_growth(model: str) -> float:
 
 
 def run(model: str) -> Findings:
-    codec, findings = Model.find(model).load_codec(CodecOptions()), Findings()
+    codec, findings = ModelFiles.find(model).load_codec(CodecOptions()), Findings()
     gc.freeze()
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     own = _tokenizers_growth(model)

@@ -16,7 +16,7 @@ from loadtest.model_check.session import Target, connect
 from loadtest.model_check.table import summary, table
 from loadtest.model_check.verdicts import Result, Verdict
 from streamsvc.cli.options import parser
-from streamsvc.pipeline.model_files import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 
 
 def main(arguments: list[str]) -> int:
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
 
 def _load_markers(options: Namespace) -> Markers:
     """From the tokenizer and template, which the server has fetched by now."""
-    model = Model.find(options.model, with_code=options.trust_remote_code)
+    model = ModelFiles.find(options.model, with_code=options.trust_remote_code)
     codec_options = CodecOptions(
         options.format, options.chat_template, options.reasoning_in_content, options.trust_remote_code
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loadtest.model_check.passages import Markers, Passage
 from loadtest.model_check.verdicts import OurFault, quoted
-from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.markers import Role
 from streamsvc.protocol.frames import Frame, Start, ToolArgs, ToolCall, ToolEnd
 from streamsvc.protocol.reply import Reply, fold
 from streamsvc.protocol.request import Json

@@ -12,7 +12,7 @@ _WEATHER_QUESTION = "What is the weather in Oslo?"
 
 
 async def parallel_calls(session: Session) -> str:
-    if session.markers.format.phrasing.call_stands_alone:
+    if session.markers.format.grammar.call_stands_alone:
         raise NotApplicable("this format has one call a turn")
     turn = await session.ask(conversation("Get the weather in Paris and in Rome, both at once."), tools=TOOLS)
     expect_call(session.markers, turn, "get_weather", "Paris")

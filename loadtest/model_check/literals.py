@@ -4,7 +4,7 @@ from loadtest.model_check.expectations import expect_finished
 from loadtest.model_check.passages import Markers
 from loadtest.model_check.session import Session, conversation
 from loadtest.model_check.verdicts import ModelMistake, NotApplicable, OurFault, quoted
-from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.markers import Role
 from streamsvc.protocol.request import Json
 
 

@@ -8,7 +8,7 @@ from loadtest.model_check.passages import Markers
 from loadtest.model_check.session import SYSTEM_MESSAGE, Session, conversation
 from loadtest.model_check.tools import TOOLS
 from loadtest.model_check.verdicts import Finding, ModelMistake, OurFault, Unclear, quoted
-from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.markers import Role
 from streamsvc.chat.prompt.prefixes import shared_length
 from streamsvc.protocol.frames import Usage
 from streamsvc.protocol.reply import Call, Reply
@@ -159,7 +159,7 @@ def _written(reply: Reply) -> str:
 async def _check_reuse(session: Session, previous_messages: list[Json], previous: Turn, turn: Turn) -> None:
     """A chained prompt must be the earlier prompt, the generated ids, and what the template adds next."""
     markers = session.markers
-    if markers.format.phrasing.call_stands_alone:
+    if markers.format.grammar.call_stands_alone:
         return  # these models may end a call with another stop token than the template's, and ids can't stand
     history = await session.tokenize(previous_messages, tools=TOOLS, add_generation_prompt=False)
     history_length = shared_length(history, previous.prompt)

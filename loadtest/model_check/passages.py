@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from streamsvc.chat.codec import Codec
-from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.markers import Role
 
 Kind = Literal["reasoning", "answer", "call", "header"]
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from streamsvc.chat import detection
-from streamsvc.chat.grammar.compiler import Enforcer
-from streamsvc.chat.parsing.marker_table import Lexicon
-from streamsvc.chat.parsing.parser import Parser, Prompt
+from streamsvc.chat.encoded_prompt import Prompt
+from streamsvc.chat.grammar.compiler import GrammarCompiler
+from streamsvc.chat.parsing.marker_table import MarkerTable
+from streamsvc.chat.parsing.parser import Parser
 from streamsvc.chat.prompt.encoder import Encoder
 from streamsvc.chat.prompt.probing import probe
 from streamsvc.chat.template.rendering import Template
@@ -14,7 +15,7 @@ from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.constraint import Constraint, TokenTable
 from streamsvc.protocol.request import Request
-from streamsvc.protocol.stored_turn import Past
+from streamsvc.protocol.stored_turn import StoredTurn
 
 
 class Codec:
@@ -46,22 +47,25 @@ class Codec:
         else:
             self.format, reads_calls = detection.detect_format(tool_use, repairs, vocabulary)
 
-        self._lexicon = lexicon = Lexicon(
+        self._marker_table = marker_table = MarkerTable(
             vocabulary, self.format, {*stop_ids, *detection.end_of_turn(chat, self.format)}
         )
-        self.stop_ids, self._enforcer = lexicon.stop_ids, Enforcer(lexicon)
+        self.stop_ids, self._grammar_compiler = (
+            marker_table.stop_ids,
+            GrammarCompiler(marker_table, self.format.grammar),
+        )
         options = {"reads_calls": reads_calls, "reasoning_in_content": reasoning_in_content}
-        self._chat = Encoder(chat, probe(chat, with_tools=False), lexicon, **options)
-        self._tool_use = Encoder(tool_use, repairs, lexicon, **options)
+        self._chat = Encoder(chat, probe(chat, with_tools=False), marker_table, self.format, **options)
+        self._tool_use = Encoder(tool_use, repairs, marker_table, self.format, **options)
 
-    def encode(self, request: Request, most: int | None = None, past: Past | None = None) -> Prompt:
+    def encode(self, request: Request, most: int | None = None, past: StoredTurn | None = None) -> Prompt:
         return (self._tool_use if request.tools else self._chat).encode(request, most, past)
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
-        return self._enforcer.constraint(prompt)
+        return self._grammar_compiler.constraint(prompt)
 
     def token_table(self) -> TokenTable:
         return TokenTable(self.vocabulary.bytes, sorted(self.vocabulary.control_ids), sorted(self.stop_ids))
 
     def parser(self, prompt: Prompt, id: str = "", model: str = "") -> Parser:
-        return Parser(self._lexicon, prompt, id, model)
+        return Parser(self._marker_table, prompt, id, model)

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.chat.formats import FORMATS
 from streamsvc.chat.formats.interface import Format
-from streamsvc.chat.parsing.marker_table import Lexicon
-from streamsvc.chat.parsing.parser import Parser, Prompt
-from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.markers import Role
+from streamsvc.chat.parsing.marker_table import MarkerTable
+from streamsvc.chat.parsing.parser import Parser
 from streamsvc.chat.prompt import samples
-from streamsvc.chat.prompt.normalise import as_object, with_reasoning
+from streamsvc.chat.prompt.normalise import with_reasoning
 from streamsvc.chat.prompt.prefixes import shared_length
 from streamsvc.chat.prompt.repairs import Repairs
 from streamsvc.chat.prompt.samples import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
@@ -18,6 +19,7 @@ from streamsvc.chat.template.rendering import Template
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.errors import LoadError, RequestError
 from streamsvc.protocol.request import Json, Request, thinking_switches
+from streamsvc.protocol.text import as_object
 
 
 def _trials() -> Iterator[tuple[list[Json], list[Json], Json, bool]]:
@@ -88,7 +90,9 @@ def detect_format(template: Template, repairs: Repairs, vocabulary: Vocabulary) 
         whole = _ids(template, repairs.to_messages([QUESTION, CALL, RESULT]), tools)
         shared = shared_length(prompt, whole)
         for format in callers:
-            parser = Parser(Lexicon(vocabulary, format), Prompt(whole[:shared], Request([QUESTION], tools)))
+            parser = Parser(
+                MarkerTable(vocabulary, format), Prompt(whole[:shared], Request([QUESTION], tools))
+            )
             calls = parser.reply(parser.feed(whole[shared:]) + parser.finish("stop")).tool_calls
             if [(call.name, as_object(call.arguments)) for call in calls[:1]] == [
                 (samples.TOOL_NAME, samples.ARGUMENTS)

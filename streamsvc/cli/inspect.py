@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from streamsvc.cli.terminal import styled
-from streamsvc.pipeline.model_files import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.protocol.request import parse_request
 from streamsvc.protocol.text import decode_json
 
@@ -13,7 +13,7 @@ from streamsvc.protocol.text import decode_json
 def run(args: Namespace) -> None:
     body = sys.stdin.buffer.read() if args.request == "-" else Path(args.request).read_bytes()
     request = parse_request(decode_json(body))
-    codec = Model.find(args.model, with_code=args.trust_remote_code).load_codec(
+    codec = ModelFiles.find(args.model, with_code=args.trust_remote_code).load_codec(
         CodecOptions(args.format, args.chat_template, args.reasoning_in_content, args.trust_remote_code)
     )
     ids, vocabulary = codec.encode(request).ids, codec.vocabulary

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType
 from streamsvc.backends.upstream import DEFAULT_TIMEOUT, UpstreamKind
 from streamsvc.protocol import limits
-from streamsvc.server.apis.chat_completions import ReasoningField
+from streamsvc.protocol.reply import ReasoningField
 
 
 def _byte_count(text: str) -> int:

@@ -19,7 +19,7 @@ from streamsvc.pipeline.model_files import CodecOptions
 from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
-from streamsvc.server.routes import STREAM
+from streamsvc.server.routes import STREAM_PATH
 from streamsvc.server.transport.port import listen, tls_context
 
 log = logging.getLogger(__name__)
@@ -50,19 +50,20 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
         settle_after_loading()
-        pipeline.max_queue, app.pipeline = args.max_queue, pipeline
+        pipeline.max_queue = args.max_queue
+        app.state.pipeline = pipeline
 
         address = f"[{args.host}]:{port}" if ":" in args.host else f"{args.host}:{port}"
         ws, http = (f"{scheme}{'s' * bool(tls)}://{address}" for scheme in ("ws", "http"))
         facts = f"format {pipeline.codec.format.name}, window {pipeline.backend.max_model_len}"
-        print(f"Serving {pipeline.name} ({facts}) at {ws}{STREAM}")
+        print(f"Serving {pipeline.name} ({facts}) at {ws}{STREAM_PATH}")
         print(f"The playground is at {http}/ and OpenAI's API at {http}/v1")
         print(f"Talk to it with: {_command()} chat --url {ws}", flush=True)
 
         await asked_to_stop.wait()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, _stop_at_once, number)
-        if count := len(pipeline.traffic.open):
+        if count := len(pipeline.requests.open):
             log.info("Waiting up to %g s for %d requests; Ctrl-C stops at once", args.drain_timeout, count)
         await pipeline.drain(args.drain_timeout)
 

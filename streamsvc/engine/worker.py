@@ -24,7 +24,7 @@ from streamsvc.backends.local.messages import (
     Failed,
     Learn,
     Ready,
-    Step,
+    StepOutputs,
     Submit,
     pack,
 )
@@ -76,7 +76,7 @@ def _serve(engine: Engine, link: _Link) -> None:
                     engine.tokenizer = grammar_tokenizer(table, runner.vocab_size)
                     settle_after_loading()
                     link.send(Ready(runner.capacity.max_len, runner.vocab_size))
-        link.send(Step(engine.step() if engine.busy else {}, engine.scheduler.stats()))
+        link.send(StepOutputs(engine.step() if engine.busy else {}, engine.scheduler.stats()))
 
 
 def _exit_on_hang_up(descriptor: int) -> None:

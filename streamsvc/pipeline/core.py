@@ -1,70 +1,87 @@
-"""The one path: request in, frames out. Every transport and the offline API go through here."""
+"""The one path from a request to its frames. Every API and the offline `LLM` go through `Pipeline.accept`.
+
+It checks the request, has the codec encode the prompt, and builds the engine's job. The `Generation` that it
+returns runs that job, and parses its ids into frames.
+"""
 
 import asyncio
-import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
-from streamsvc.backends.interface import Backend, Job, Sampling
+from streamsvc.backends.interface import Backend, Job
 from streamsvc.chat.codec import Codec
-from streamsvc.chat.parsing.parser import Prompt
-from streamsvc.pipeline.generation import Generation, Traffic, Watcher
+from streamsvc.chat.encoded_prompt import Prompt
+from streamsvc.pipeline.generation import ActiveRequests, Generation, RequestObserver
+from streamsvc.pipeline.jobs import build_job
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, shutting_down
-from streamsvc.protocol.request import Json, Request, parse_request
-from streamsvc.protocol.stored_turn import Past
+from streamsvc.protocol.request import Json, parse_request
+from streamsvc.protocol.stored_turn import StoredTurn
 
 T = TypeVar("T")
 
-_LAST_FRAMES_SECONDS = 1.0
-_GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32 logits
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-)
+_LAST_FRAMES_SECONDS = 1.0  # at shutdown, for clients to take the error that ends their requests
+_DRAIN_POLL_SECONDS = 0.02
 
 
 class Pipeline:
     def __init__(self, name: str, codec: Codec, backend: Backend, sampling_defaults: Json) -> None:
-        self.name, self.codec, self.backend = name, codec, backend
-        self._sampling_defaults = sampling_defaults
-        self.traffic = Traffic()
+        self.name = name  # the model's, as clients see it
+        self.codec = codec
+        self.backend = backend
+        self.requests = ActiveRequests()
         self.max_queue: int | None = None
+        self._sampling_defaults = sampling_defaults
         self._draining = False
         self._threads = ThreadPoolExecutor(thread_name_prefix="encoder")
 
-    async def prompt(self, body: Any) -> Prompt:
-        """Off the event loop, since a long prompt takes a tenth of a second and more."""
-        return await self.in_turn(self._prompt, body, max(limits.COUNTED_TOKENS, self.backend.max_model_len))
-
     async def accept(
-        self, body: Any, id: str = "", watcher: Watcher | None = None, past: Past | None = None
+        self,
+        body: Any,
+        id: str = "",
+        observer: RequestObserver | None = None,
+        previous: StoredTurn | None = None,
     ) -> Generation:
         """Check and encode a request. Nothing is generated until its frames are read."""
         self.check_health()
         try:
-            prompt, job = await self.in_turn(self._prepare, body, past)
+            prompt, job = await self.run_in_thread(self._prepare, body, previous)
         except asyncio.CancelledError:
-            if watcher:
-                watcher.failed("disconnected", None)
+            if observer:
+                observer.failed("disconnected", None)
             raise
         parser = self.codec.parser(prompt, id, self.name)
-        return Generation(id, prompt.request, self.backend, job, parser, self.traffic, watcher)
+        return Generation(id, prompt.request, self.backend, job, parser, self.requests, observer)
+
+    async def tokenize(self, body: Any) -> Prompt:
+        """The prompt that `accept` would build. It may be longer than the model's window."""
+        token_limit = max(limits.COUNTED_TOKENS, self.backend.max_model_len)
+        return await self.run_in_thread(self._encode, body, token_limit)
+
+    async def run_in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work on a request off the event loop: a long prompt takes a tenth of a second and more.
+
+        The work counts as a queued request until it ends, even if its client has left.
+        """
+        if self.max_queue and self.requests.queued >= self.max_queue:
+            problem = f"the queue is full: {self.max_queue:,} requests are waiting (--max-queue)"
+            raise RequestError(problem, code="queue_full", status=429)
+        future = self._threads.submit(work, *arguments)
+        self.requests.encoding.add(future)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            future.add_done_callback(self.requests.encoding.discard)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, give open ones this long, and end the rest with an error."""
         self._draining = True
-        await self._quiet(seconds)
-        for generation in list(self.traffic.open):
+        await self._wait_until_idle(seconds)
+        for generation in list(self.requests.open):
             generation.fail(shutting_down())
-        await self._quiet(_LAST_FRAMES_SECONDS)
+        await self._wait_until_idle(_LAST_FRAMES_SECONDS)
 
     def check_health(self) -> None:
         if self._draining:
@@ -77,56 +94,20 @@ class Pipeline:
             problem = f"unknown model {name[:100]!r}: the one served is {self.name!r}"
             raise RequestError(problem, code="model_not_found", param="model", status=404)
 
-    async def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run work on a request in a thread. It holds a place in the queue, even once its client has left."""
-        if self.max_queue and self.traffic.queued >= self.max_queue:
-            problem = f"the queue is full: {self.max_queue:,} requests are waiting (--max-queue)"
-            raise RequestError(problem, code="queue_full", status=429)
-        self.traffic.encoding.add(future := self._threads.submit(work, *arguments))
-        try:
-            return await asyncio.wrap_future(future)
-        finally:
-            future.add_done_callback(self.traffic.encoding.discard)
-
-    async def _quiet(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self.traffic.encoding or self.traffic.open:  # noqa: ASYNC110 (it happens once)
-                    await asyncio.sleep(0.02)
-
-    def _prepare(self, body: Any, past: Past | None) -> tuple[Prompt, Job]:
-        prompt = self._prompt(body, self.backend.max_model_len, past)
-        self.backend.check(job := self._job(prompt))
+    def _prepare(self, body: Any, previous: StoredTurn | None) -> tuple[Prompt, Job]:
+        prompt = self._encode(body, self.backend.max_model_len, previous)
+        job = build_job(prompt, self.codec, self.backend, self._sampling_defaults)
+        self.backend.check(job)
         return prompt, job
 
-    def _prompt(self, body: Any, most: int, past: Past | None = None) -> Prompt:
+    def _encode(self, body: Any, token_limit: int, previous: StoredTurn | None = None) -> Prompt:
         request = parse_request(body)
         self.check_model(request.model)
-        return self.codec.encode(request, most, past)
+        return self.codec.encode(request, token_limit, previous)
 
-    def _job(self, prompt: Prompt) -> Job:
-        request, window, vocab_size = prompt.request, self.backend.max_model_len, self.backend.vocab_size
-        room = window - len(prompt.ids)
-        if room < 1:
-            problem = (
-                f"the prompt has {len(prompt.ids)} tokens, and the window holds {window}, the reply included"
-            )
-            raise RequestError(problem, code="context_length_exceeded", param="messages")
-        for param, ids in (("messages", prompt.ids), ("logit_bias", request.logit_bias)):
-            if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-                raise RequestError(f"`{param}` has a token id outside the model's {vocab_size}", param=param)
-        max_tokens = min(request.max_tokens or request.max_completion_tokens or room, room)
-        stop_ids = frozenset() if request.ignore_eos else self.codec.stop_ids
-        top = request.top_logprobs if request.logprobs else None
-        sampling, constraint = self._sampling(request), self.codec.constraint(prompt)
-        return Job(prompt.ids, max_tokens, stop_ids, sampling, constraint, top, request.cache_salt)
-
-    def _sampling(self, request: Request) -> Sampling:
-        asked = {name: value for name in _SAMPLING if (value := getattr(request, name)) is not None}
-        settings = self._sampling_defaults | asked
-        if settings.get("temperature", 0) < _GREEDY_BELOW:
-            settings["temperature"] = 0.0
-        if not 0 < settings.get("top_k", 0) < self.backend.vocab_size:
-            settings["top_k"] = 0
-        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-        return Sampling(**settings, logit_bias=request.logit_bias, seed=seed, seeded=request.seed is not None)
+    async def _wait_until_idle(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if not self.requests.encoding and not self.requests.open:
+                return
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)

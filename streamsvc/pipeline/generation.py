@@ -1,4 +1,8 @@
-"""An accepted request, from its job's start to its last frame."""
+"""One accepted request, from the start of its job to its last frame. Here tokens become frames.
+
+The backend calls `Generation._receive` with each step's ids, and the parser reads them at once. The engine
+never waits for a client: frames that a slow one has not read stay in the parser, where their deltas merge.
+"""
 
 import asyncio
 import logging
@@ -11,32 +15,36 @@ from streamsvc.chat.prompt.normalise import continued
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, internal_error
 from streamsvc.protocol.frames import Done, Error, FinishReason, Frame, Usage
-from streamsvc.protocol.reply import Reply, fold
+from streamsvc.protocol.reply import Reply
 from streamsvc.protocol.request import Json, Request
-from streamsvc.protocol.stored_turn import Past
+from streamsvc.protocol.stored_turn import StoredTurn
 
 log = logging.getLogger(__name__)
 
 _Ending = Literal["stop", "length", "cancelled"] | RequestError
-Shortcut = Callable[[list[Frame]], bool]  # sends frames there and then, and says if there is room for more
+
+# Writes frames to the client without waiting, and returns whether its socket has room for more.
+SendNow = Callable[[list[Frame]], bool]
 
 
-class Watcher(Protocol):
-    def tokens_came(self) -> None: ...
+class RequestObserver(Protocol):
+    """Is told how a request goes, for metrics and the request log."""
+
+    def tokens_arrived(self) -> None: ...
 
     def finished(self, reason: FinishReason, usage: Usage, malformed_calls: int) -> None: ...
 
     def failed(self, code: str, usage: Usage | None) -> None: ...
 
 
-class Traffic:
-    """Where one pipeline's requests stand."""
+class ActiveRequests:
+    """A pipeline's unfinished requests, by stage."""
 
     def __init__(self) -> None:
-        self.encoding: set[object] = set()
-        self.waiting: set[Generation] = set()  # for their first token
+        self.encoding: set[object] = set()  # the futures of work in threads
+        self.waiting: set[Generation] = set()  # submitted, with no token yet
         self.running: set[Generation] = set()
-        self.open: set[Generation] = set()  # those, and any whose last frames are still to be read
+        self.open: set[Generation] = set()  # waiting, running, or ended with frames still to be read
 
     @property
     def queued(self) -> int:
@@ -44,8 +52,6 @@ class Traffic:
 
 
 class Generation:
-    """One accepted request. Ids are parsed as they arrive, and frames wait, merging, for their reader."""
-
     def __init__(
         self,
         id: str,
@@ -53,69 +59,63 @@ class Generation:
         backend: Backend,
         job: Job,
         parser: Parser,
-        traffic: Traffic,
-        watcher: Watcher | None,
+        requests: ActiveRequests,
+        observer: RequestObserver | None,
     ) -> None:
-        self.id, self.request = id, request
-        self.error: RequestError | None = None  # why the batches ended without `Done`
-        self.on_reply: Callable[[Reply], None] | None = None  # called before `Done` is given
-        self._backend, self._job, self._parser = backend, job, parser
-        self._traffic, self._watcher = traffic, watcher
-        self._abort: Callable[[], None] = lambda: None
-        self._news = asyncio.Event()
-        self._shortcut: Shortcut | None = None
-        self._seq = self._unread = 0
-        self._given: list[Frame] = []  # for `on_reply`
-        self._latest = Output([])
+        self.id = id
+        self.request = request
+        self.error: RequestError | None = None  # set if the batches ended without `Done`
+        self._backend = backend
+        self._job = job
+        self._parser = parser
+        self._requests = requests
+        self._observer = observer
+
+        self._abort_job: Callable[[], None] = lambda: None
+        self._latest_output = Output([])
         self._ending: _Ending | None = None
+        self._wake_reader = asyncio.Event()
+        self._send_now: SendNow | None = None  # set while the reader waits and its socket has room
+        self._frames_given = 0
+        self._unread_tokens = 0
 
-    async def batches(self, shortcut: Shortcut | None = None) -> AsyncGenerator[list[Frame], None]:
-        """The frames that are ready, each time there are some. Closing it early aborts the job.
+    async def batches(self, send_now: SendNow | None = None) -> AsyncGenerator[list[Frame], None]:
+        """Start the job, and yield the frames that are ready each time there are some.
 
-        While the reader waits here, deltas take the `shortcut`: waking a task costs as much as sending.
+        While the reader waits here, new frames go to `send_now` instead, since waking a task costs as much
+        as sending a frame. `Done` is always yielded. Closing this generator early aborts the job.
         """
         done = None
         try:
             self._start()
             while True:
                 ending = self._ending
-                self._news.clear()
-                frames, self._unread = self._parser.take(), 0
+                self._wake_reader.clear()
+                self._unread_tokens = 0
+                frames = self._parser.take()
                 if isinstance(ending, RequestError):
                     self.error = ending
                 elif ending:
-                    frames += self._parser.finish(ending, self._latest.cached_tokens, self._latest.generated)
+                    output = self._latest_output
+                    frames += self._parser.finish(ending, output.cached_tokens, output.generated)
                     done = frames[-1]
                 if frames:
-                    yield self._noted(frames)
+                    self._frames_given += len(frames)
+                    yield frames
                 if ending:
                     return
-                self._shortcut = shortcut
-                await self._news.wait()
-                self._shortcut = None
+                self._send_now = send_now
+                await self._wake_reader.wait()
+                self._send_now = None
         finally:
             self._close(done)
 
     async def reply(self) -> Reply:
+        """Run the request to its end, and fold its frames."""
         frames = [frame async for batch in self.batches() for frame in batch]
         if self.error:
             raise self.error
         return self._parser.reply(frames)
-
-    def past(self, reply: Json) -> Past:
-        """This turn, once it has ended. `reply` is the assistant's message."""
-        request, ids_are_true = self.request, self._latest.generated is None
-        *history, last = request.messages
-        messages = [
-            *history,
-            *([continued(last, reply)] if request.continue_final_message else [last, reply]),
-        ]
-        ids = self._parser.whole_turn() if ids_are_true else []
-        return Past(messages, request.tools, request.variables, ids)
-
-    def error_frame(self) -> Error:
-        assert self.error
-        return Error(self.id, self._seq, self.error.code, self.error.message)
 
     def cancel(self) -> None:
         self._end("cancelled")
@@ -123,69 +123,96 @@ class Generation:
     def fail(self, error: RequestError) -> None:
         self._end(error)
 
+    def error_frame(self, error: RequestError) -> Error:
+        """An error, numbered to follow the frames so far."""
+        return Error(self.id, self._frames_given, error.code, error.message)
+
+    def stored_turn(self, reply_message: Json) -> StoredTurn:
+        """This turn, once it has ended, in the form that a later request can continue from."""
+        request = self.request
+        *history, last = request.messages
+        if request.continue_final_message:
+            messages = [*history, continued(last, reply_message)]
+        else:
+            messages = [*history, last, reply_message]
+        backend_lost_ids = self._latest_output.generated is not None
+        ids = [] if backend_lost_ids else self._parser.whole_turn()
+        return StoredTurn(messages, request.tools, request.variables, ids)
+
     def _start(self) -> None:
-        self._traffic.open.add(self)
+        self._requests.open.add(self)
+        if self._ending:  # it was cancelled before its frames were asked for
+            return
+        self._requests.waiting.add(self)
         try:
-            if self._ending is None:
-                self._traffic.waiting.add(self)
-                self._abort = self._backend.submit(self._job, self._receive)
+            self._abort_job = self._backend.submit(self._job, self._receive)
         except RequestError as error:
             self._end(error)
 
     def _receive(self, output: Output | RequestError) -> None:
+        """Called by the backend's loop, which serves every request. A bug here must end only this one."""
         if isinstance(output, RequestError):
             self._end(output)
             return
-        if not self._latest.token_ids and self in self._traffic.waiting:
-            self._traffic.waiting.remove(self)
-            self._traffic.running.add(self)
-        if self._watcher and output.token_ids:
-            self._watcher.tokens_came()
-        self._latest = output
         try:
-            if output.logprobs:
-                for id, scored in zip(output.token_ids, output.logprobs, strict=True):
-                    self._parser.note_logprobs(scored)
-                    self._parser.read([id])
-            else:
-                self._parser.read(output.token_ids)
-        except Exception:  # a bug must end this request alone, not the backend's loop
-            log.exception("the parser failed")
+            self._record(output)
+            self._parse(output)
+            self._deliver(output)
+        except Exception:
+            log.exception("the request %r failed", self.id)
             self._end(internal_error())
+
+    def _record(self, output: Output) -> None:
+        if self in self._requests.waiting:
+            self._requests.waiting.remove(self)
+            self._requests.running.add(self)
+        if self._observer and output.token_ids:
+            self._observer.tokens_arrived()
+        self._latest_output = output
+
+    def _parse(self, output: Output) -> None:
+        if not output.logprobs:
+            self._parser.read(output.token_ids)
+            return
+        for id, logprobs in zip(output.token_ids, output.logprobs, strict=True):
+            self._parser.note_logprobs(logprobs)
+            self._parser.read([id])
+
+    def _deliver(self, output: Output) -> None:
         if output.finish or self._parser.finished:
             self._end(output.finish or "stop")
-        elif self._shortcut is None:
-            self._hold(output)
-        elif (frames := self._parser.take()) and not self._shortcut(self._noted(frames)):
-            self._shortcut = None
+        elif self._send_now is None:
+            self._leave_for_reader(output)
+        elif frames := self._parser.take():
+            has_room = self._send_now(frames)
+            self._frames_given += len(frames)
+            if not has_room:
+                self._send_now = None
 
-    def _noted(self, frames: list[Frame]) -> list[Frame]:
-        self._seq += len(frames)
-        if self.on_reply:
-            self._given += frames
-            if isinstance(frames[-1], Done):
-                self.on_reply(fold(self._given))
-        return frames
-
-    def _hold(self, output: Output) -> None:
-        if self._unread > limits.UNREAD_TOKENS:
+    def _leave_for_reader(self, output: Output) -> None:
+        if self._unread_tokens > limits.UNREAD_TOKENS:
             problem = f"the client fell more than {limits.UNREAD_TOKENS:,} tokens behind"
             self._end(RequestError(problem, code="slow_reader"))
-        self._unread += len(output.token_ids) + sum(map(len, output.logprobs))
-        self._news.set()
+        self._unread_tokens += len(output.token_ids) + sum(map(len, output.logprobs))
+        self._wake_reader.set()
 
     def _end(self, ending: _Ending) -> None:
+        """Stop the job. The first ending is the one that counts."""
         self._ending = self._ending or ending
-        self._traffic.waiting.discard(self)
-        self._traffic.running.discard(self)
-        self._abort()
-        self._news.set()
+        self._requests.waiting.discard(self)
+        self._requests.running.discard(self)
+        self._abort_job()
+        self._wake_reader.set()
 
-    def _close(self, last: Frame | None) -> None:
+    def _close(self, last_frame: Frame | None) -> None:
+        """The reader has taken the last frame, or has gone."""
         self._end(RequestError("the client has gone", code="disconnected"))
-        self._traffic.open.discard(self)
-        if self._watcher and isinstance(last, Done):
-            self._watcher.finished(last.finish_reason, last.usage, self._parser.malformed_calls)
-        elif self._watcher:
+        self._requests.open.discard(self)
+        if self._observer is None:
+            return
+        if isinstance(last_frame, Done):
+            self._observer.finished(last_frame.finish_reason, last_frame.usage, self._parser.malformed_calls)
+        else:
             code = self._ending.code if isinstance(self._ending, RequestError) else "disconnected"
-            self._watcher.failed(code, self._parser.usage(self._latest.cached_tokens, self._latest.generated))
+            output = self._latest_output
+            self._observer.failed(code, self._parser.usage(output.cached_tokens, output.generated))

@@ -31,12 +31,12 @@ class CodecOptions:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelFiles:
     name: str  # a hub name or a folder, as the user gave it
     folder: Path
 
     @classmethod
-    def find(cls, name: str | os.PathLike[str], *, with_code: bool = False) -> "Model":
+    def find(cls, name: str | os.PathLike[str], *, with_code: bool = False) -> "ModelFiles":
         name = os.fspath(name)
         path = Path(name).expanduser()
         if path.is_dir():

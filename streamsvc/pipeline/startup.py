@@ -16,7 +16,7 @@ from streamsvc.backends.local.supervisor import supervise
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.chat.codec import Codec
 from streamsvc.pipeline.core import Pipeline
-from streamsvc.pipeline.model_files import CodecOptions, Model
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.protocol.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -42,14 +42,16 @@ class ServiceOptions:
 @asynccontextmanager
 async def open_pipeline(options: ServiceOptions) -> AsyncIterator[Pipeline]:
     log.info("Loading %s", options.model)
-    model = await asyncio.to_thread(Model.find, options.model, with_code=options.engine.trust_remote_code)
+    model = await asyncio.to_thread(
+        ModelFiles.find, options.model, with_code=options.engine.trust_remote_code
+    )
     defaults, upstream = model.sampling_defaults(), options.upstream
     async with _remote(model, options, upstream) if upstream else _local(model, options) as (codec, backend):
         yield Pipeline(options.served_model_name or model.name, codec, backend, defaults)
 
 
 @asynccontextmanager
-async def _local(model: Model, options: ServiceOptions) -> AsyncIterator[tuple[Codec, Backend]]:
+async def _local(model: ModelFiles, options: ServiceOptions) -> AsyncIterator[tuple[Codec, Backend]]:
     codec = None
     if not model.has_weights():
         await asyncio.to_thread(check_before_download, model.folder, options.engine)
@@ -63,7 +65,7 @@ async def _local(model: Model, options: ServiceOptions) -> AsyncIterator[tuple[C
 
 @asynccontextmanager
 async def _remote(
-    model: Model, options: ServiceOptions, upstream: UpstreamOptions
+    model: ModelFiles, options: ServiceOptions, upstream: UpstreamOptions
 ) -> AsyncIterator[tuple[Codec, Backend]]:
     from streamsvc.backends.upstream.backend import open_upstream  # its HTTP client is slow to import
 

@@ -1,7 +1,7 @@
 """A whole reply, which is its stream, folded."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -18,6 +18,9 @@ from streamsvc.protocol.frames import (
     ToolEnd,
     Usage,
 )
+
+# The two names that clients of chat completions know a message's reasoning by.
+ReasoningField = Literal["reasoning_content", "reasoning"]
 
 
 class Call(Struct, frozen=True):

@@ -5,7 +5,7 @@ from msgspec import Struct
 from streamsvc.protocol.request import Json
 
 
-class Past(Struct, frozen=True):
+class StoredTurn(Struct, frozen=True):
     messages: list[Json]  # the reply is the last
     tools: list[Json] = []
     variables: Json = {}  # the template's

@@ -52,3 +52,12 @@ def well_formed(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [well_formed(item, depth + 1) for item in value]
     raise RequestError(f"the request holds a value of type {type(value).__name__}, which JSON doesn't have")
+
+
+def as_object(arguments: Any) -> dict[str, Any] | None:
+    """Arguments as a dict, or None if they are no JSON object."""
+    try:
+        value = well_formed(load_json(arguments)) if isinstance(arguments, str) else arguments
+    except (ValueError, RequestError):
+        return None
+    return value if isinstance(value, dict) else None

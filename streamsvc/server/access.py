@@ -8,22 +8,12 @@ from collections.abc import Collection
 from ipaddress import ip_address
 
 from streamsvc.protocol.errors import RequestError
-from streamsvc.server.transport.http import Head
+from streamsvc.server.transport.http import RequestHead
 
 log = logging.getLogger(__name__)
 
-_KEY_SUBPROTOCOL = b"streamsvc.key."  # browsers can set no other header on a WebSocket
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return f".{host.rstrip('.')}".endswith(".localhost")
-
-
-def _name(host: str) -> str:
-    return re.sub(r":\d*$", "", host.lower())
+# A browser can't set `Authorization` on a WebSocket, so it offers the key as a subprotocol with this prefix.
+_KEY_SUBPROTOCOL_PREFIX = b"streamsvc.key."
 
 
 class Access:
@@ -32,52 +22,50 @@ class Access:
     ) -> None:
         self._key = (api_key or "").encode()
         self._origins = {origin.rstrip("/").lower() for origin in origins}
-        self._hosts = set(map(_name, hosts))
-        self._local = True
+        self._hosts = {_without_port(host) for host in hosts}
+        self._loopback_only = True
 
-    def bound_to(self, addresses: Collection[str]) -> None:
-        self._local = all(map(is_loopback, addresses))
-        if not (self._local or self._key):
+    def listening_on(self, addresses: Collection[str]) -> None:
+        self._loopback_only = all(map(_is_loopback, addresses))
+        if not (self._loopback_only or self._key):
             log.warning("Warning: anyone who can reach this port can use the model; see --api-key")
 
-    def check_host(self, head: Head) -> None:
-        """A page can point its own name at this machine, and is then of the same origin as the server."""
-        name = _name(head.headers.get("host", "localhost"))
-        if self._local and not (self._key or is_loopback(name)) and self._hosts.isdisjoint((name, "*")):
+    def check_host(self, head: RequestHead) -> None:
+        """Stops DNS rebinding, in which a page points its own name at this machine to pass as our origin."""
+        if self._key or not self._loopback_only:
+            return
+        name = _without_port(head.headers.get("host", "localhost"))
+        if not (_is_loopback(name) or name in self._hosts or "*" in self._hosts):
             problem = "this `Host` is not allowed; see --allow-host"
             raise RequestError(problem, code="host_not_allowed", status=403)
 
-    def check_key(self, head: Head) -> None:
-        if not self._key:
-            return
-        scheme, _, key = head.headers.get("authorization", "").partition(" ")
-        attempts = [(key, self._key)] if scheme.lower() == "bearer" else []
-        subprotocol = _KEY_SUBPROTOCOL + urlsafe_b64encode(self._key).rstrip(b"=")
-        attempts += [
-            (name, subprotocol) for name in head.headers.get("sec-websocket-protocol", "").split(",")
-        ]
-        if not any(
-            secrets.compare_digest(given.strip(" ").encode("latin-1"), due) for given, due in attempts
-        ):
+    def check_key(self, head: RequestHead) -> None:
+        if self._key and not (self._has_bearer_key(head) or self._has_subprotocol_key(head)):
             problem = "send the API key as `Authorization: Bearer KEY`"
             raise RequestError(problem, code="invalid_api_key", status=401)
 
-    def check_origin(self, head: Head) -> None:
+    def check_origin(self, head: RequestHead) -> None:
         """Browsers let any page open a WebSocket or POST a form to any host, this machine included."""
         origin = head.headers.get("origin", "").lower()
-        own = origin.partition("://")[2] == head.headers.get("host", "").lower()
-        own = own or head.headers.get("sec-fetch-site") == "same-origin"  # a proxy may rewrite `Host`
-        if origin and not own and not self._allows(origin):
+        if not origin or self._allows_origin(origin):
+            return
+        matches_host = origin.partition("://")[2] == head.headers.get("host", "").lower()
+        # A proxy may have rewritten `Host`, so the browser's own verdict counts too.
+        browser_says_same = head.headers.get("sec-fetch-site") == "same-origin"
+        if not (matches_host or browser_says_same):
             problem = "this origin is not allowed; see --allow-origin"
             raise RequestError(problem, code="origin_not_allowed", status=403)
 
-    def cors(self, head: Head) -> dict[str, str]:
-        """The headers that let an allowed origin's page read a response, or send its request at all."""
+    def cors_headers(self, head: RequestHead) -> dict[str, str]:
+        """The headers that let an allowed origin's page send its request, and read the response."""
         origin = head.headers.get("origin")
-        if not origin or not self._allows(origin.lower()):
+        if not origin or not self._allows_origin(origin.lower()):
             return {"vary": "origin"} if self._origins else {}
-        headers = {"vary": "origin", "access-control-allow-origin": origin}
-        headers["access-control-expose-headers"] = "retry-after, x-request-id"
+        headers = {
+            "vary": "origin",
+            "access-control-allow-origin": origin,
+            "access-control-expose-headers": "retry-after, x-request-id",
+        }
         if head.method == "OPTIONS":
             headers |= {
                 "access-control-allow-methods": "GET, POST, DELETE",
@@ -87,5 +75,30 @@ class Access:
             }
         return headers
 
-    def _allows(self, origin: str) -> bool:
-        return not self._origins.isdisjoint((origin, "*"))
+    def _allows_origin(self, origin: str) -> bool:
+        return origin in self._origins or "*" in self._origins
+
+    def _has_bearer_key(self, head: RequestHead) -> bool:
+        scheme, _, key = head.headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and _same_secret(key, self._key)
+
+    def _has_subprotocol_key(self, head: RequestHead) -> bool:
+        expected = _KEY_SUBPROTOCOL_PREFIX + urlsafe_b64encode(self._key).rstrip(b"=")
+        offered = head.headers.get("sec-websocket-protocol", "").split(",")
+        return any(_same_secret(name, expected) for name in offered)
+
+
+def _same_secret(header_value: str, expected: bytes) -> bool:
+    return secrets.compare_digest(header_value.strip(" ").encode("latin-1"), expected)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        name = host.rstrip(".")
+        return name == "localhost" or name.endswith(".localhost")
+
+
+def _without_port(host: str) -> str:
+    return re.sub(r":\d*$", "", host.lower())

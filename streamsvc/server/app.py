@@ -1,19 +1,21 @@
-"""The server's state, and the door that every request comes through."""
+"""Checks each request's access and limits, and passes it to its route. The transport calls this."""
 
-import time
+from collections.abc import Collection
 
-from websockets.asyncio.server import ServerConnection
-
-from streamsvc.pipeline.core import Pipeline
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.reply import ReasoningField
 from streamsvc.server import routes
 from streamsvc.server.access import Access
-from streamsvc.server.apis.chat_completions import ReasoningField
-from streamsvc.server.apis.frames import resumable
-from streamsvc.server.monitor import Monitor, Trace
-from streamsvc.server.transport.http import Handling, Head, Response, error_response
-from streamsvc.server.turn_store import Turns
+from streamsvc.server.apis.interface import HttpRequest, RequestContext, WebSocketContext
+from streamsvc.server.request_trace import RequestTrace
+from streamsvc.server.state import ServerState
+from streamsvc.server.stream_store import StreamLimits
+from streamsvc.server.transport.http import ConnectionCount, Handling, RequestHead, Response, json_response
+from streamsvc.server.transport.websocket import WebSocket
+from streamsvc.server.turn_store import TurnStore
+
+_STATUSES_TO_RETRY = (429, 503)
 
 
 class App:
@@ -21,61 +23,66 @@ class App:
         self,
         access: Access | None = None,
         reasoning_field: ReasoningField = "reasoning_content",
-        bounds: resumable.Bounds | None = None,
+        stream_limits: StreamLimits | None = None,
         max_connections: int = limits.CONNECTIONS,
     ) -> None:
-        self.pipeline: Pipeline | None = None  # None while loading
-        self.access, self.reasoning_field = access or Access(), reasoning_field
-        self.connections, self.max_connections = 0, max_connections
-        self.streams = resumable.Streams(bounds or resumable.Bounds())
-        self.turn_holders: set[Turns] = set()
-        self.turns = Turns(self.turn_holders, limits.TURN_BYTES, limits.TURN_SECONDS)  # of POSTs
-        self.monitor = Monitor(lambda: self.pipeline, lambda: self.connections)
-        self.started = int(time.time())
+        self.access = access or Access()
+        self.connections = ConnectionCount(limit=max_connections)
+        self.state = ServerState(reasoning_field, stream_limits or StreamLimits(), self.connections)
 
-    def ready_pipeline(self) -> Pipeline:
-        if self.pipeline is None:
-            raise RequestError("the server is starting", code="not_ready", status=503)
-        return self.pipeline
+    def listening_on(self, addresses: Collection[str]) -> None:
+        self.access.listening_on(addresses)
 
-    def admit(self, head: Head) -> Handling:
+    def admit(self, head: RequestHead) -> Handling:
         self.access.check_host(head)
         route = routes.find(head)
         self.access.check_origin(head)
         if route.needs_key:
             self.access.check_key(head)
-        if head.crowded and not route.probe:
-            problem = f"the server has {self.max_connections:,} connections open (--max-connections)"
+        if head.over_connection_limit and not route.is_probe:
+            problem = f"the server has {self.connections.limit:,} connections open (--max-connections)"
             raise RequestError(problem, code="too_many_connections", status=503)
         if route.handling is Handling.WEBSOCKET:
             if head.headers.get("upgrade", "").lower() != "websocket":
                 raise RequestError(
                     "this route takes a WebSocket, or a POST", code="upgrade_required", status=426
                 )
-            self.ready_pipeline().check_health()
+            self.state.ready_pipeline().check_health()
         return route.handling
 
-    def turned_away(self, head: Head, error: RequestError) -> None:
-        self.trace(head).failed(error.code)
+    def refuse(self, head: RequestHead, error: RequestError) -> Response:
+        self._trace(head).failed(error.code)
+        return _error_response(head, error)
 
-    async def respond(self, head: Head, body: bytes) -> Response:
-        route, trace = routes.find(head), self.trace(head)
+    async def respond(self, head: RequestHead, body: bytes) -> Response:
+        route = routes.find(head)
         assert route.respond
+        trace = self._trace(head)
+        context = RequestContext(self.state, self.state.posted_turns, trace)
         try:
-            return await route.respond(routes.Call(self, head, body, trace))
-        except RequestError as error:
-            return error_response(error if route.probe else trace.refusal(error))
-        except Exception as bug:
-            return error_response(trace.refusal(bug))
+            return await route.respond(HttpRequest(head, body, context))
+        except Exception as failure:
+            if route.is_probe and isinstance(failure, RequestError):
+                return _error_response(head, failure)
+            return _error_response(head, trace.record_failure(failure))
 
-    async def converse(self, head: Head, connection: ServerConnection) -> None:
-        session = routes.find(head).session
-        assert session
-        await session(self, head, connection).run()
+    async def serve_websocket(self, head: RequestHead, socket: WebSocket) -> None:
+        session_type = routes.find(head).session
+        assert session_type
+        turns = TurnStore(self.state.turn_budget, limits.TURN_BYTES_A_CONNECTION)
+        context = WebSocketContext(self.state, turns, head.id, routes.pattern_of(head))
+        try:
+            await socket.serve(session_type(socket, context).handle)
+        finally:
+            turns.clear()
 
-    def common_headers(self, head: Head) -> dict[str, str]:
-        return {"x-request-id": head.id} | self.access.cors(head)
+    def common_headers(self, head: RequestHead) -> dict[str, str]:
+        return {"x-request-id": head.id} | self.access.cors_headers(head)
 
-    def trace(self, head: Head, part: str = "") -> Trace:
-        """`part` tells the requests of one WebSocket apart."""
-        return Trace(self.monitor, head.id + (part and f"/{part}"), routes.name_of(head))
+    def _trace(self, head: RequestHead) -> RequestTrace:
+        return RequestTrace(self.state.metrics, head.id, routes.pattern_of(head))
+
+
+def _error_response(head: RequestHead, error: RequestError) -> Response:
+    headers = {"retry-after": "1"} if error.status in _STATUSES_TO_RETRY else {}
+    return json_response(routes.error_body(head, error), error.status, headers)

@@ -23,7 +23,7 @@ def _closers(codec):
 
 class Guided:
     def __init__(self, family, messages=({"role": "user", "content": "Hi"},), **request):
-        self._family, self._codec = family, family.codec._codec
+        self._family, self._codec = family, family.inner_codec
         self.prompt = self._codec.encode(parse_request({"messages": list(messages), **request}))
         self.constraint = self._codec.constraint(self.prompt)
 

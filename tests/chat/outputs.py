@@ -5,7 +5,7 @@ import json
 from msgspec.structs import replace
 
 from streamsvc import ToolCall
-from streamsvc.chat.parsing.parser import Prompt
+from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.protocol.request import parse_request
 from tests.families import tool, user
 

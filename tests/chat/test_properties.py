@@ -4,7 +4,7 @@ import json
 import random
 
 from streamsvc import fold
-from streamsvc.chat.parsing.parser import Prompt
+from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.protocol.request import parse_request
 from tests.chat.outputs import CALL, STOP, THINK, anonymous, bare_prompt, frames_of, summary
 from tests.families import WITHOUT_PAST_CALLS, assistant, call, having, result, system, tool, user

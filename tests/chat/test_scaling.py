@@ -5,7 +5,7 @@ import jinja2
 import pytest
 
 from loadtest.faults import scaling
-from streamsvc.chat.template.early_break import end_scans_early
+from streamsvc.chat.template.early_break import break_idle_loops
 from tests import tiny
 from tests.families import only
 
@@ -24,7 +24,7 @@ def calls_and_bytes(work):
 
 @only(*(f"tiny-{name}" for name in tiny.TOKENS), "gemma4", "gemma4/31b-2026-07")
 def test_ten_times_the_input_takes_ten_times_the_calls_and_memory(family):
-    codec = family.codec._codec
+    codec = family.inner_codec
     for (name, small), (_, large) in zip(scaling.cases(codec, 2), scaling.cases(codec, 20), strict=True):
         ratios = [b / a for a, b in zip(calls_and_bytes(small), calls_and_bytes(large), strict=True)]
         assert max(ratios) < 14, name
@@ -44,7 +44,7 @@ def test_ten_times_the_input_takes_ten_times_the_calls_and_memory(family):
 def test_only_loops_that_can_do_no_more_end_early(body, ends_early):
     source = "{% set ns = namespace(done=false) %}{% for x in items %}" + body + "{% endfor %}"
     items, jinja = [{"n": n, "done": n == 2} for n in range(6)], jinja2.Environment()
-    end_scans_early(tree := jinja.parse(source))
+    break_idle_loops(tree := jinja.parse(source))
     rest = iter(items)
     assert jinja.from_string(tree).render(items=rest) == jinja.from_string(source).render(items=items)
     assert bool(list(rest)) == ends_early

@@ -21,7 +21,7 @@ from tests.families import Family
 from tests.server.serving import eventually, serving
 
 URLS = ["ws://127.0.0.1:{}", "http://127.0.0.1:{}/v1/stream", "http://127.0.0.1:{}/v1/"]
-SAVED_BY_VERSION_1 = Path(__file__).with_name("loadtest-results-1.json")
+SAVED_BY_VERSION_1 = Path(__file__).with_name("results-version-1.json")
 
 
 async def observe(url, load, **workload):
@@ -165,7 +165,7 @@ def test_the_gpu_checks_rehearsal_takes_every_measure():
         "ms a token",
         "idle",
         "eager",
-        "decode_attention",
+        "attention",
         "transformers",
     )
     assert [measure for measure in measures if measure not in printed] == []

@@ -22,15 +22,16 @@ from streamsvc import Content, Reasoning, ToolArgs, ToolCall, ToolEnd
 from streamsvc.chat.prompt.continuation import Splicer
 from streamsvc.chat.prompt.encoder import Encoder
 from streamsvc.chat.prompt.repairs import Repairs
-from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol.errors import RequestError
+from streamsvc.server.apis.frames.translation import FramesTranslation
+from streamsvc.server.apis.responses.translation import ResponsesTranslation
 from tests.backends.upstream.fake_engines import Vllm, running
 from tests.chat.outputs import CALL, STOP, THINK, answer
 from tests.families import Family
 from tests.programs import need
 from tests.server.serving import serving
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 QWEN = Family("tiny-qwen3")
 
 
@@ -90,7 +91,7 @@ async def scripted_session(reply=None, family=QWEN, *, edit_output=None, **targe
         submit = backend.submit
 
         def submit_with_script(job, receive):
-            prompt = family.codec._codec.vocabulary.spell(job.prompt)
+            prompt = family.inner_codec.vocabulary.spell(job.prompt)
             marked = reply(prompt) if callable(reply) else reply
             if marked is None:
                 marked = good_reply(family, prompt, job)
@@ -102,7 +103,7 @@ async def scripted_session(reply=None, family=QWEN, *, edit_output=None, **targe
 
         backend.submit = submit_with_script
         address = f"127.0.0.1:{server.port}"
-        async with connect(Target(address, **target), Markers(family.codec._codec)) as session:
+        async with connect(Target(address, **target), Markers(family.inner_codec)) as session:
             session.backend = backend
             yield session
 
@@ -233,8 +234,12 @@ def leak_reasoning(frame):
 )
 async def test_frames_that_differ_from_the_ids_are_ours(check, reply, fault, evidence, monkeypatch):
     assert (await judge(check, reply)).verdict is Verdict.PASSED
-    noted = Generation._noted
-    monkeypatch.setattr(Generation, "_noted", lambda self, frames: noted(self, list(map(fault, frames))))
+    for api in (FramesTranslation, ResponsesTranslation):
+
+        def faulty_events(self, frames, events=api.events):
+            return events(self, list(map(fault, frames)))
+
+        monkeypatch.setattr(api, "events", faulty_events)
     result = await judge(check, reply)
     assert result.verdict is Verdict.OURS, result
     assert evidence in result.evidence
@@ -266,7 +271,7 @@ async def test_a_literal_that_becomes_a_control_id_is_ours(monkeypatch):
     [("", "the call is missing"), ("read_file start.txt", "without a real <tool_call>")],
 )
 async def test_a_past_call_that_the_prompt_misstates_is_ours(shown, evidence, monkeypatch):
-    def without_calls(self, messages):
+    def without_calls(self, messages, calls_into_content=None):
         return [{"role": "assistant", "content": shown} if "tool_calls" in m else m for m in messages]
 
     async with scripted_session() as session:

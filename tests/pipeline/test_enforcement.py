@@ -28,7 +28,7 @@ NESTED = closed(name=WORD, places={"type": "array", "items": PLACE, "minItems": 
 
 @with_tools
 def test_random_weights_make_a_call_that_fits(family, tmp_path):
-    codec, sizes = family.codec._codec, {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    codec, sizes = family.inner_codec, {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
     vocab_size = len(codec.vocabulary.bytes) + 7
     torch.manual_seed(0)

@@ -21,17 +21,17 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def scripted_pipeline(marked, family="tiny-qwen3", defaults=None, **options):
     family = Family(family)
     return Pipeline(
-        "tiny", family.codec._codec, ScriptedBackend(family.ids(marked), **options), defaults or {}
+        "tiny", family.inner_codec, ScriptedBackend(family.ids(marked), **options), defaults or {}
     )
 
 
 @asynccontextmanager
 async def serving(marked="Hello⟦<|im_end|>⟧", *, app=None, **options):
     app = app or App()
-    app.pipeline = scripted_pipeline(marked, **options)
+    app.state.pipeline = scripted_pipeline(marked, **options)
     async with listen(app, "127.0.0.1", 0) as port:
         url = f"ws://127.0.0.1:{port}/v1/stream"
-        yield SimpleNamespace(port=port, url=url, app=app, backend=app.pipeline.backend)
+        yield SimpleNamespace(port=port, url=url, app=app, backend=app.state.pipeline.backend)
 
 
 def fetch(port, method, path, body=None, headers=None):

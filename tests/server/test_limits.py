@@ -74,7 +74,7 @@ async def test_a_prompt_that_plainly_cannot_fit_is_not_all_tokenised(monkeypatch
 
 async def test_a_full_queue_says_when_to_come_back():
     async with serving("", hold=True) as server, connect(server.url) as socket:
-        server.app.pipeline.max_queue = 2
+        server.app.state.pipeline.max_queue = 2
         for id in "abc":
             await socket.send(generate(id))
         assert [(f["id"], f["code"]) for f in await until_end(socket) if "code" in f] == [("c", "queue_full")]
@@ -92,7 +92,7 @@ async def test_too_many_connections_are_told_so_and_probes_still_pass():
             with pytest.raises(ConnectionError, match=r"503.*--max-connections"):
                 await Client(server.url).__aenter__()
             assert (await request(server, "GET", "/health"))[0] == 200
-        await eventually(lambda: not server.app.connections)
+        await eventually(lambda: not server.app.connections.open)
         assert (await request(server, "GET", "/v1/models"))[0] == 200
 
 
@@ -160,14 +160,14 @@ async def test_headers_have_one_limit_on_both_protocols():
 
 async def test_work_for_a_client_that_left_keeps_its_place_in_the_queue():
     async with serving() as server:
-        pipeline, begun, release = server.app.pipeline, threading.Event(), threading.Event()
+        pipeline, begun, release = server.app.state.pipeline, threading.Event(), threading.Event()
         pipeline.max_queue = 1
-        left = asyncio.create_task(pipeline.in_turn(lambda: begun.set() or release.wait(20)))
+        left = asyncio.create_task(pipeline.run_in_thread(lambda: begun.set() or release.wait(20)))
         await eventually(begun.is_set)
         left.cancel()
         assert (await request(server, "POST", "/v1/responses", {"input": "Hi"}))[0] == 429
         release.set()
-        await eventually(lambda: not pipeline.traffic.queued)
+        await eventually(lambda: not pipeline.requests.queued)
 
 
 async def test_a_stray_line_break_after_a_body_hides_no_hang_up():

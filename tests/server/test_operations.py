@@ -16,7 +16,7 @@ from streamsvc.cli.background_log import background_log
 from streamsvc.cli.options import parser
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
-from streamsvc.server.routes import _ROUTES
+from streamsvc.server.routes import ROUTES
 from streamsvc.server.transport.port import listen, tls_context
 from tests.families import tool, user
 from tests.programs import need
@@ -36,7 +36,7 @@ from tests.server.serving import (
 async def test_the_key_guards_every_route_but_these():
     async with serving(app=App(Access("sesame"))) as server:
         open_routes = set()
-        for path, methods in _ROUTES.items():
+        for path, methods in ROUTES.items():
             for method in methods:
                 async with event_stream(server, method, path.replace("*", "app.js")) as response:
                     open_routes |= {f"{method} {path}"} if response.status_code != 401 else set()
@@ -63,7 +63,7 @@ async def test_a_keyless_loopback_server_answers_only_to_its_own_names(access, h
     ("key", "address", "warns"), [(None, "0.0.0.0", True), ("k", "0.0.0.0", False), (None, "::1", False)]
 )
 def test_an_exposed_server_without_a_key_warns(caplog, key, address, warns):
-    Access(key).bound_to([address])
+    Access(key).listening_on([address])
     assert ("--api-key" in caplog.text) == warns
 
 
@@ -74,7 +74,7 @@ async def test_tls(tmp_path):
         subprocess.run, [need("openssl"), *command.split(), "-out", certificate, "-keyout", key], check=True
     )
     app, trust = App(), ssl.create_default_context(cafile=certificate)
-    app.pipeline = scripted_pipeline("Hello⟦<|im_end|>⟧")
+    app.state.pipeline = scripted_pipeline("Hello⟦<|im_end|>⟧")
     async with listen(app, "127.0.0.1", 0, tls_context(certificate, key)) as port:
         async with connect(f"wss://127.0.0.1:{port}/v1/stream", ssl=trust) as socket:
             await socket.send(generate())
@@ -122,7 +122,7 @@ async def test_each_request_gets_one_line_with_its_id_and_no_text(caplog):
         async with connect(server.url) as socket:
             await socket.send(generate("a\n\x1b", **body))
             await socket.recv()
-        await eventually(lambda: not server.app.pipeline.traffic.open)
+        await eventually(lambda: not server.app.state.pipeline.requests.open)
     lines = [record.getMessage() for record in caplog.records if record.name == "streamsvc.requests"]
     entries = list(map(json.loads, lines))
     endings = [entry.get("finish_reason") or entry["error"] for entry in entries]
@@ -138,9 +138,12 @@ def test_a_log_that_nobody_reads_blocks_nothing_and_says_what_it_dropped():
             logging.error("a" * 99)
         assert all(log.readline() == "a" * 99 + "\n" for _ in range(9000))
         logging.error("last")
-        *kept, warning = iter(log.readline, "last\n")
+        rest = list(iter(log.readline, "last\n"))
     os.close(writing)
-    assert warning.startswith(f"Warning: {6000 - len(kept)} lines were dropped")
+    # The writer thread may make room while the lines are being logged, so there can be several warnings.
+    dropped = [int(line.split()[1]) for line in rest if line.startswith("Warning: ")]
+    assert dropped
+    assert sum(dropped) + len(rest) - len(dropped) == 6000
 
 
 def test_a_key_may_end_in_a_line_break(monkeypatch):

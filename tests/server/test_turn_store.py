@@ -3,9 +3,8 @@
 import pytest
 
 from streamsvc import Client, RequestError
-from streamsvc.protocol import limits
-from streamsvc.protocol.stored_turn import Past
-from streamsvc.server.turn_store import Turns
+from streamsvc.protocol.stored_turn import StoredTurn
+from streamsvc.server.turn_store import TurnBudget, TurnStore
 from tests.families import result, tool
 from tests.server.apis.test_chat_completions import FAMILY, TWO_CALLS
 from tests.server.serving import HELLO, all_events, eventually, request, serving
@@ -45,14 +44,16 @@ async def test_so_does_a_post_and_other_routes_refuse():
     assert (refusal["code"], refusal["param"]) == ("unsupported_parameter", "previous_response_id")
 
 
-async def test_the_oldest_turns_of_the_greediest_holder_go_first(monkeypatch):
-    monkeypatch.setattr(limits, "TURN_BYTES", 45_000)
-    holders, past = set(), Past([{"content": "a" * 9000}])
-    greedy, modest = Turns(holders, 35_000), Turns(holders, 35_000, seconds=0.01)
+async def test_the_oldest_turns_of_the_largest_store_go_first():
+    budget = TurnBudget(45_000)
+    turn = StoredTurn([{"content": "a" * 9000}])
+    large = TurnStore(budget, 35_000)
+    small = TurnStore(budget, 35_000, keep_seconds=0.01)
     for id in "abcd":
-        greedy.keep(id, past)
-    assert list(greedy._kept) == ["b", "c", "d"]
+        large.add(id, turn)
+    assert [id for id in "abcd" if id in large] == ["b", "c", "d"]
     for id in "xy":
-        modest.keep(id, past)
-    assert (list(greedy._kept), modest.find("x")) == (["c", "d"], past)
-    await eventually(lambda: holders == {greedy})
+        small.add(id, turn)
+    assert [id for id in "abcd" if id in large] == ["c", "d"]
+    assert small.find("x") == turn
+    await eventually(lambda: budget.stores == {large})

@@ -65,13 +65,13 @@ class Failed(Struct, tag=True):
     message: str
 
 
-class Step(Struct, tag=True):
+class StepOutputs(Struct, tag=True):
     outputs: dict[int, Output | str]  # text says why a job's grammar failed
     stats: Stats = Stats()
 
 
 Command = Learn | Submit | Abort
-Event = Progress | Ready | Failed | Step
+Event = Progress | Ready | Failed | StepOutputs
 
 _decode_event = msgspec.msgpack.Decoder(Event).decode
 
@@ -89,7 +89,7 @@ def unpack_events(received: bytearray) -> list[Event]:
     ):
         event = _decode_event(received[HEADER.size : end])
         del received[:end]
-        if isinstance(event, Step) and events and isinstance(earlier := events[-1], Step):
+        if isinstance(event, StepOutputs) and events and isinstance(earlier := events[-1], StepOutputs):
             for id, output in event.outputs.items():
                 if isinstance(output, Output) and isinstance(before := earlier.outputs.get(id), Output):
                     output.token_ids[:0], output.logprobs[:0] = before.token_ids, before.logprobs

@@ -23,7 +23,7 @@ from streamsvc.backends.local.messages import (
     Learn,
     Progress,
     Ready,
-    Step,
+    StepOutputs,
     Submit,
     pack,
     unpack_events,
@@ -104,7 +104,7 @@ class EngineProcess:
                 self._silence = 0.0
                 for event in unpack_events(received):
                     match event:
-                        case Step(outputs, stats):
+                        case StepOutputs(outputs, stats):
                             self.stats = stats
                             for id, output in outputs.items():
                                 self._deliver(id, output)

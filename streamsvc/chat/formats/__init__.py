@@ -1,7 +1,8 @@
 """The output formats. Detection tries them in this order, so the more particular come first."""
 
 from streamsvc.chat.formats import deepseek, gemma4, glm, harmony, llama3, qwen3, qwen3_xml
-from streamsvc.chat.formats.interface import THINK, THINK_END, Format
+from streamsvc.chat.formats.interface import Format
+from streamsvc.chat.markers import THINK, THINK_END
 
 FORMATS = {
     format.name: format

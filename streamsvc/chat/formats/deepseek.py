@@ -7,10 +7,12 @@ import re
 from collections.abc import Iterator
 
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.formats.interface import THINK, THINK_END, Format, PastCall, Phrasing
-from streamsvc.chat.grammar.lark import Rule, Rules, Tool
-from streamsvc.chat.parsing.call_builder import Call
-from streamsvc.chat.parsing.scanner import SPACE, STOP, Marker, Reads, Role, Tape
+from streamsvc.chat.formats.interface import Format, PastCall
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.syntax import GrammarSyntax
+from streamsvc.chat.markers import STOP, THINK, THINK_END, Marker, Role
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner
 
 _CALLS, _CALLS_END = (
     Marker("<｜tool▁calls▁begin｜>", Role.CALL),
@@ -21,23 +23,23 @@ _SEPARATOR = Marker("<｜tool▁sep｜>", Role.PART)
 _WORD = re.compile(r"\S*")
 
 
-def _call(tape: Tape, call: Call) -> Reads[None]:
-    yield from tape.accept(_CALL)
-    yield from tape.take(SPACE)
-    name, _ = yield from tape.word(_WORD)
-    if not (yield from tape.accept(_SEPARATOR)):
+def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
+    yield from scanner.accept(_CALL)
+    yield from scanner.take(SPACE)
+    name, _ = yield from scanner.word(_WORD)
+    if not (yield from scanner.accept(_SEPARATOR)):
         return
-    if fenced := name == "function" and (yield from tape.upcoming()) != "{":
-        name, _ = yield from tape.word(_WORD)
-        if not (yield from tape.accept("```json")):
+    if fenced := name == "function" and (yield from scanner.upcoming()) != "{":
+        name, _ = yield from scanner.word(_WORD)
+        if not (yield from scanner.accept("```json")):
             return
-    if call.begin(name) and (yield from tape.upcoming()) is not STOP:
-        yield from json_text.body(tape, call)
+    if call.begin(name) and (yield from scanner.upcoming()) is not STOP:
+        yield from json_text.body(scanner, call)
         if fenced:
-            yield from tape.accept("```")
+            yield from scanner.accept("```")
 
 
-def _call_rule(rules: Rules, tool: Tool) -> Rule:
+def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
     name, body = tool.bare_name, json_text.body_rule(rules, tool)
     fenced = rules.all("function", _SEPARATOR, f"{name}\n```json\n", body, "\n```")
     return rules.all(_CALL, rules.any([rules.all(name, _SEPARATOR, body), fenced]), _CALL_END)
@@ -57,6 +59,6 @@ FORMAT = Format(
     stops=("<｜end▁of▁sentence｜>",),
     call=_call,
     write_calls=_write_calls,
-    phrasing=Phrasing(_call_rule, around_calls=((_CALLS,), (_CALLS_END,))),
+    grammar=GrammarSyntax(_call_rule, around_calls=((_CALLS,), (_CALLS_END,))),
     bare_call_first=True,
 )

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 
 from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.gemma4_rules import Values
-from streamsvc.chat.formats.interface import Format, PastCall, Phrasing
+from streamsvc.chat.formats.interface import Format, PastCall
 from streamsvc.chat.formats.json_text import escape
 from streamsvc.chat.formats.untyped import as_json, text_until
-from streamsvc.chat.grammar.lark import Rule, Rules, Tool
-from streamsvc.chat.parsing.call_builder import Call
-from streamsvc.chat.parsing.scanner import SPACE, Marker, Reads, Role, Tape, is_closer
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.syntax import GrammarSyntax
+from streamsvc.chat.markers import Marker, Role
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner, is_closer
 
 _CALL, _CALL_END = Marker("<|tool_call>", Role.CALL), Marker("<tool_call|>", Role.CALL_END)
 _QUOTE = Marker('<|"|>', Role.PART)
@@ -24,27 +26,27 @@ _BARE_KEY = re.compile(r"[\w.$@-]+")
 _CLOSERS = {"{": "}", "[": "]"}
 
 
-def _call(tape: Tape, call: Call) -> Reads[None]:
-    if not (yield from tape.accept("call:")):
+def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
+    if not (yield from scanner.accept("call:")):
         return
-    name, following = yield from tape.word(_NAME)
+    name, following = yield from scanner.word(_NAME)
     closed = is_closer(following)
     if (following == "{" or closed) and call.begin(name.strip()):
         if closed:
             call.write_last("{}")
         else:
-            yield from _arguments(tape, call)
+            yield from _arguments(scanner, call)
 
 
-def _arguments(tape: Tape, call: Call) -> Reads[None]:
+def _arguments(scanner: Scanner, call: CallBuilder) -> Reads[None]:
     """Each round consumes a bracket or a member, or returns. A stack, since nesting has no bound."""
-    tape.skip()
+    scanner.skip()
     call.write("{")
     open_brackets, separator = ["}"], ""
     while True:
-        item = yield from tape.take(_GAP)
+        item = yield from scanner.take(_GAP)
         if item in ("}", "]"):
-            tape.skip()
+            scanner.skip()
             if len(open_brackets) == 1:
                 return call.write_last("}")
             call.write(open_brackets.pop())
@@ -53,73 +55,73 @@ def _arguments(tape: Tape, call: Call) -> Reads[None]:
         if isinstance(item, Marker) and item != _QUOTE:
             return None
         call.write(separator)
-        if open_brackets[-1] == "}" and not (yield from _key(tape, call)):
+        if open_brackets[-1] == "}" and not (yield from _key(scanner, call)):
             return None
-        item = yield from tape.take(SPACE)
+        item = yield from scanner.take(SPACE)
         if isinstance(item, str) and item in _CLOSERS:
-            tape.skip()
+            scanner.skip()
             call.write(item)
             open_brackets.append(_CLOSERS[item])
             separator = ""
-        elif (yield from _string(tape, call) if item in (_QUOTE, '"') else _bare_value(tape, call)):
+        elif (yield from _string(scanner, call) if item in (_QUOTE, '"') else _bare_value(scanner, call)):
             separator = ", "
         else:
             return None
 
 
-def _key(tape: Tape, call: Call) -> Reads[bool]:
-    if (yield from tape.peek()) in (_QUOTE, '"'):
-        if not (yield from _string(tape, call)):
+def _key(scanner: Scanner, call: CallBuilder) -> Reads[bool]:
+    if (yield from scanner.peek()) in (_QUOTE, '"'):
+        if not (yield from _string(scanner, call)):
             return False
     else:
-        key, _ = yield from tape.word(_KEY)
-        if tape.cut:
+        key, _ = yield from scanner.word(_KEY)
+        if scanner.cut:
             return False
         call.write(f'"{escape(key.strip())}"')
-    if has_value := (yield from tape.accept(":")):
+    if has_value := (yield from scanner.accept(":")):
         call.write(": ")
     return has_value
 
 
-def _string(tape: Tape, call: Call) -> Reads[bool]:
-    if (yield from tape.accept(_QUOTE)):
-        return (yield from _rest_of_string(tape, call))
-    return (yield from json_text.string(tape, call, call.write))
+def _string(scanner: Scanner, call: CallBuilder) -> Reads[bool]:
+    if (yield from scanner.accept(_QUOTE)):
+        return (yield from _rest_of_string(scanner, call))
+    return (yield from json_text.string(scanner, call, call.write))
 
 
-def _rest_of_string(tape: Tape, call: Call) -> Reads[bool]:
+def _rest_of_string(scanner: Scanner, call: CallBuilder) -> Reads[bool]:
     call.write('"')
     closed = yield from text_until(
-        tape, call, None, lambda tape: tape.accept(_QUOTE), lambda text: call.write(escape(text))
+        scanner, call, None, lambda scanner: scanner.accept(_QUOTE), lambda text: call.write(escape(text))
     )
     if closed:
         call.write('"')
     return closed
 
 
-def _bare_value(tape: Tape, call: Call) -> Reads[bool]:
+def _bare_value(scanner: Scanner, call: CallBuilder) -> Reads[bool]:
     """A number, boolean or null; or else a string that lacks its opening quote, or both."""
-    start = tape.tell()
-    text, following = yield from tape.word(_BARE_VALUE)
+    start = scanner.tell()
+    text, following = yield from scanner.word(_BARE_VALUE)
     literal = as_json(text) if following != _QUOTE else None
     if literal is None:
-        end = tape.tell()
-        tape.seek(start)
-        longer, following = yield from tape.word(_ANY)
+        end = scanner.tell()
+        scanner.seek(start)
+        longer, following = yield from scanner.word(_ANY)
         # A quote after one of these opens the next string. Any other closes this one.
         opens_next = longer != text and longer.rstrip().endswith((":", ",", "[", "{"))
         too_long_to_be_bare = isinstance(following, str)
         if too_long_to_be_bare or (following == _QUOTE and not opens_next):
-            tape.seek(start)
-            return (yield from _rest_of_string(tape, call))
-        tape.seek(end)
+            scanner.seek(start)
+            return (yield from _rest_of_string(scanner, call))
+        scanner.seek(end)
         text = text.strip()
-    if not tape.cut:
+    if not scanner.cut:
         call.write(literal[0] if literal else f'"{escape(text)}"')
-    return not tape.cut
+    return not scanner.cut
 
 
-def _call_rule(rules: Rules, tool: Tool) -> Rule:
+def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
     return rules.all(
         _CALL, f"call:{tool.bare_name}", Values(rules, tool, _QUOTE).of(tool.parameters), _CALL_END
     )
@@ -166,6 +168,6 @@ FORMAT = Format(
     reasoning_padding=("thought\n", "\n", ""),
     call=_call,
     write_calls=_write_calls,
-    phrasing=Phrasing(_call_rule),
+    grammar=GrammarSyntax(_call_rule),
     bare_call="call:",
 )

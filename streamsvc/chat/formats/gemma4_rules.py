@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from streamsvc.chat.grammar.lark import NOTHING, Rule, Rules, Tool, Unenforceable
+from streamsvc.chat.grammar.lark import NOTHING, LarkBuilder, Rule, Tool, Unenforceable
 from streamsvc.chat.grammar.schema_shapes import Member, members, raw_string, shapes
-from streamsvc.chat.parsing.scanner import Marker
+from streamsvc.chat.markers import Marker
 from streamsvc.protocol.request import Json
 
 _IN_KEY = r'[^:{}\[\],"\s]'
@@ -13,7 +13,7 @@ _BARE_KEY = f"{_IN_KEY}(({_IN_KEY}| ){{0,60}}{_IN_KEY})?"
 
 
 class Values:
-    def __init__(self, rules: Rules, tool: Tool, quote: Marker) -> None:
+    def __init__(self, rules: LarkBuilder, tool: Tool, quote: Marker) -> None:
         self._rules, self._tool, self._quote = rules, tool, quote
 
     def of(self, schema: Any) -> Rule:

@@ -7,64 +7,66 @@ import re
 from collections.abc import Iterator
 
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.formats.interface import Format, PastCall, Phrasing
+from streamsvc.chat.formats.interface import Format, PastCall
 from streamsvc.chat.formats.untyped import Arguments
-from streamsvc.chat.grammar.lark import Rule, Rules, Tool
-from streamsvc.chat.parsing.call_builder import Call
-from streamsvc.chat.parsing.scanner import SPACE, STOP, Marker, Reads, Role, Tape
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.syntax import GrammarSyntax
+from streamsvc.chat.markers import STOP, Marker, Role
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner
 
 _PYTHON_TAG = Marker("<|python_tag|>", Role.CALL)
 _NAME, _IN_VALUE = re.compile(r"[\w.]*"), re.compile(r'[^"]*')
 
 
-def _call(tape: Tape, call: Call) -> Reads[None]:
-    tagged = tape.previous() == _PYTHON_TAG
-    if (yield from tape.take(SPACE)) == "{":
-        yield from json_text.envelope(tape, call)
-        yield from tape.accept(";")  # between calls
+def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
+    tagged = scanner.previous() == _PYTHON_TAG
+    if (yield from scanner.take(SPACE)) == "{":
+        yield from json_text.envelope(scanner, call)
+        yield from scanner.accept(";")  # between calls
     elif tagged:
-        yield from _built_in(tape, call)
+        yield from _built_in(scanner, call)
 
 
-def _built_in(tape: Tape, call: Call) -> Reads[None]:
-    name, following = yield from tape.word(_NAME)
+def _built_in(scanner: Scanner, call: CallBuilder) -> Reads[None]:
+    name, following = yield from scanner.word(_NAME)
     if following != "(" or not name.endswith(".call") or not call.begin(name.removesuffix(".call")):
         return
-    tape.skip()
+    scanner.skip()
     arguments = Arguments(call)
-    while key := (yield from _key(tape)):
+    while key := (yield from _key(scanner)):
         arguments.key(key)
-        if not (yield from arguments.value(tape, _IN_VALUE, _value_closer)):
+        if not (yield from arguments.value(scanner, _IN_VALUE, _value_closer)):
             return
-    if (yield from tape.accept(")")):
+    if (yield from scanner.accept(")")):
         arguments.end()
 
 
-def _key(tape: Tape) -> Reads[str | None]:
-    start = tape.tell()
-    yield from tape.accept(",")
-    yield from tape.take(SPACE)
-    key, _ = yield from tape.word(_NAME)
-    if key and (yield from tape.accept('="')):
+def _key(scanner: Scanner) -> Reads[str | None]:
+    start = scanner.tell()
+    yield from scanner.accept(",")
+    yield from scanner.take(SPACE)
+    key, _ = yield from scanner.word(_NAME)
+    if key and (yield from scanner.accept('="')):
         return key
-    tape.seek(start)
+    scanner.seek(start)
     return None
 
 
-def _value_closer(tape: Tape) -> Reads[bool]:
+def _value_closer(scanner: Scanner) -> Reads[bool]:
     """Quotes in a value are not escaped, so one counts only before the next key or the call's end."""
-    if not (yield from tape.accept('"')):
+    if not (yield from scanner.accept('"')):
         return False
-    end = tape.tell()
-    if (yield from tape.accept(")")):
-        counts = (yield from tape.upcoming()) is STOP
+    end = scanner.tell()
+    if (yield from scanner.accept(")")):
+        counts = (yield from scanner.upcoming()) is STOP
     else:
-        counts = (yield from tape.peek()) == "," and (yield from _key(tape)) is not None
-    tape.seek(end)
+        counts = (yield from scanner.peek()) == "," and (yield from _key(scanner)) is not None
+    scanner.seek(end)
     return counts
 
 
-def _call_rule(rules: Rules, tool: Tool) -> Rule:
+def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
     return rules.all(rules.maybe(_PYTHON_TAG), json_text.envelope_rule(rules, tool, "parameters"))
 
 
@@ -80,7 +82,7 @@ FORMAT = Format(
     stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
     call=_call,
     write_calls=_write_calls,
-    phrasing=Phrasing(_call_rule, call_stands_alone=True),
+    grammar=GrammarSyntax(_call_rule, call_stands_alone=True),
     bare_call_first=True,
     unmarked_calls=True,
 )

@@ -4,23 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from streamsvc.chat.formats import json_text
-from streamsvc.chat.formats.interface import (
-    THINK,
-    THINK_END,
-    TOOL_CALL,
-    TOOL_CALL_END,
-    Format,
-    PastCall,
-    Phrasing,
-)
-from streamsvc.chat.grammar.lark import Rule, Rules, Tool
-from streamsvc.chat.parsing.scanner import Marker
+from streamsvc.chat.formats.interface import Format, PastCall
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.syntax import GrammarSyntax
+from streamsvc.chat.markers import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker
 
 PADDING = ("\n", "\n", "\n\n")
 STOPS = ("<|im_end|>", "<|endoftext|>")
 
 
-def _call_rule(rules: Rules, tool: Tool) -> Rule:
+def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
     return rules.all(TOOL_CALL, "\n", json_text.envelope_rule(rules, tool, "arguments"), "\n", TOOL_CALL_END)
 
 
@@ -39,7 +32,7 @@ HERMES = Format(
     stops=STOPS,
     call=json_text.envelope,
     write_calls=_write_calls,
-    phrasing=Phrasing(_call_rule),
+    grammar=GrammarSyntax(_call_rule),
     bare_call='{"name"',
 )
 FORMAT = replace(HERMES, name="qwen3", markers=(*HERMES.markers, THINK, THINK_END), reasoning_padding=PADDING)

@@ -7,75 +7,69 @@ import re
 from collections.abc import Iterator, Sequence
 
 from streamsvc.chat.formats import qwen3
-from streamsvc.chat.formats.interface import (
-    THINK,
-    THINK_END,
-    TOOL_CALL,
-    TOOL_CALL_END,
-    Format,
-    PastCall,
-    Phrasing,
-)
+from streamsvc.chat.formats.interface import Format, PastCall
 from streamsvc.chat.formats.untyped import Arguments, write_value
 from streamsvc.chat.formats.untyped_rules import arguments_rule
-from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.schema_types import declared_keys
-from streamsvc.chat.parsing.call_builder import Call
-from streamsvc.chat.parsing.scanner import STOP, Marker, Reads, Tape
+from streamsvc.chat.grammar.syntax import GrammarSyntax
+from streamsvc.chat.markers import STOP, THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.scanner import Reads, Scanner
 
 _IN_TAG = re.compile(r"[^>\n]*")
 _IN_VALUE = re.compile(r"[^<]*+(?:<(?=[^/])[^<]*+)*+")  # stops at what may be `</`
 
 
-def _call(tape: Tape, call: Call) -> Reads[None]:
-    name = yield from _tag(tape, "<function=")
+def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
+    name = yield from _tag(scanner, "<function=")
     if name is None or not call.begin(name):
         return
     arguments = Arguments(call, newline_ends_values=True)
     odd_keys = [key for key in declared_keys(call.parameters) if not _IN_TAG.fullmatch(key)]
-    while (key := (yield from _tag(tape, "<parameter=", odd_keys))) is not None:
+    while (key := (yield from _tag(scanner, "<parameter=", odd_keys))) is not None:
         arguments.key(key)
-        if (yield from tape.peek()) == "\n":
-            tape.skip()
-        if not (yield from arguments.value(tape, _IN_VALUE, _value_closer)):
+        if (yield from scanner.peek()) == "\n":
+            scanner.skip()
+        if not (yield from arguments.value(scanner, _IN_VALUE, _value_closer)):
             return
-    if (yield from tape.accept("</function>")) or (yield from tape.upcoming()) == TOOL_CALL_END:
+    if (yield from scanner.accept("</function>")) or (yield from scanner.upcoming()) == TOOL_CALL_END:
         arguments.end()
 
 
-def _tag(tape: Tape, opening: str, odd_names: Sequence[str] = ()) -> Reads[str | None]:
+def _tag(scanner: Scanner, opening: str, odd_names: Sequence[str] = ()) -> Reads[str | None]:
     """`odd_names` are known to have a character that would end the tag."""
     for name in sorted(odd_names, key=len, reverse=True):
-        if (yield from tape.accept(f"{opening}{name}>")):
+        if (yield from scanner.accept(f"{opening}{name}>")):
             return name
-    start = tape.tell()
-    if (yield from tape.accept(opening)):
-        name, following = yield from tape.word(_IN_TAG)
+    start = scanner.tell()
+    if (yield from scanner.accept(opening)):
+        name, following = yield from scanner.word(_IN_TAG)
         if following == ">":
-            tape.skip()
+            scanner.skip()
             return name
-    tape.seek(start)
+    scanner.seek(start)
     return None
 
 
-def _value_closer(tape: Tape) -> Reads[bool]:
+def _value_closer(scanner: Scanner) -> Reads[bool]:
     """A value may hold `</parameter>`, so it counts only before the next parameter or the function's end."""
-    tagged = yield from tape.accept("</parameter>")
-    end = tape.tell()
-    function_ended = yield from tape.accept("</function>")
-    following = yield from tape.upcoming()
+    tagged = yield from scanner.accept("</parameter>")
+    end = scanner.tell()
+    function_ended = yield from scanner.accept("</function>")
+    following = yield from scanner.upcoming()
     if following == TOOL_CALL_END:  # the real closer makes up for one missing tag
         counts = tagged or function_ended
     elif function_ended:
         moves_on = following is STOP or following == TOOL_CALL
-        counts = tagged and (moves_on or (yield from tape.accept("<function=")))
+        counts = tagged and (moves_on or (yield from scanner.accept("<function=")))
     else:
-        counts = tagged and (yield from tape.accept("<parameter="))
-    tape.seek(end)
+        counts = tagged and (yield from scanner.accept("<parameter="))
+    scanner.seek(end)
     return counts
 
 
-def _call_rule(rules: Rules, tool: Tool) -> Rule:
+def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
     def frame(key: str | None, value: Rule) -> Rule:
         return rules.all(
             rules.terminal("<parameter=", Rule(r"/[^>\n]{1,200}/") if key is None else key, ">\n"), value
@@ -104,6 +98,6 @@ FORMAT = Format(
     reasoning_padding=qwen3.PADDING,
     call=_call,
     write_calls=_write_calls,
-    phrasing=Phrasing(_call_rule),
+    grammar=GrammarSyntax(_call_rule),
     bare_call="<function=",
 )

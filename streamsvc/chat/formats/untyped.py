@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from streamsvc.chat.formats.json_text import escape
 from streamsvc.chat.grammar.schema_types import TYPE_NAMES, allowed_types, listed_strings
-from streamsvc.chat.parsing.call_builder import Call
-from streamsvc.chat.parsing.scanner import Marker, Reads, Sink, Tape
+from streamsvc.chat.markers import Marker
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.scanner import Reads, Scanner, Sink
 from streamsvc.protocol.text import load_json
 
 _TWINS = {"True": "true", "False": "false", "None": "null"}  # some templates teach Python's spelling
@@ -63,7 +64,7 @@ class Arguments:
     object that grows long, though it can then no longer fall back to being a string.
     """
 
-    def __init__(self, call: Call, *, newline_ends_values: bool = False) -> None:
+    def __init__(self, call: CallBuilder, *, newline_ends_values: bool = False) -> None:
         self._call, self._newline_ends_values = call, newline_ends_values
         self._newline = ""  # held back, since it is framing if the value's closer follows
         self._opening = "{"
@@ -80,12 +81,12 @@ class Arguments:
         self._held, self._newline, self._container = [], "", None
 
     def value(
-        self, tape: Tape, run: re.Pattern[str] | None, closer: Callable[[Tape], Reads[bool]]
+        self, scanner: Scanner, run: re.Pattern[str] | None, closer: Callable[[Scanner], Reads[bool]]
     ) -> Reads[bool]:
         """Read a value and its closer, which is tried wherever `run` stops. False if the call ends first."""
-        if closed := (yield from text_until(tape, self._call, run, closer, self._text)):
+        if closed := (yield from text_until(scanner, self._call, run, closer, self._text)):
             self._end_value()
-        elif tape.cut:
+        elif scanner.cut:
             self._stream_if_container()
         else:
             self._stream_as_string()
@@ -134,17 +135,21 @@ class Arguments:
 
 
 def text_until(
-    tape: Tape, call: Call, run: re.Pattern[str] | None, closer: Callable[[Tape], Reads[bool]], sink: Sink
+    scanner: Scanner,
+    call: CallBuilder,
+    run: re.Pattern[str] | None,
+    closer: Callable[[Scanner], Reads[bool]],
+    sink: Sink,
 ) -> Reads[bool]:
     while True:
-        item = yield from tape.take(run, sink)
-        start = tape.tell()
-        if (yield from closer(tape)):
+        item = yield from scanner.take(run, sink)
+        start = scanner.tell()
+        if (yield from closer(scanner)):
             return True
-        if tape.cut:  # what is left may be half a closer, and is not the value's
+        if scanner.cut:  # what is left may be half a closer, and is not the value's
             return False
-        tape.seek(start)
+        scanner.seek(start)
         if isinstance(item, Marker) and not call.absorbs(item):
             return False
-        tape.skip()
+        scanner.skip()
         sink(item if isinstance(item, str) else item.spelling)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from streamsvc.chat.grammar.lark import Rule, Rules, Tool
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.schema_shapes import Member, members, raw_string, shapes
 from streamsvc.chat.grammar.schema_types import allowed_types
 from streamsvc.protocol.request import Json
@@ -11,7 +11,7 @@ from streamsvc.protocol.request import Json
 Framing = Callable[[str | None, Rule], Rule]
 
 
-def arguments_rule(rules: Rules, tool: Tool, frame: Framing, value_ending: str = "") -> Rule:
+def arguments_rule(rules: LarkBuilder, tool: Tool, frame: Framing, value_ending: str = "") -> Rule:
     root = tool.parameters
 
     def values(member: Member) -> Iterator[Rule]:

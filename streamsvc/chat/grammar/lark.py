@@ -16,7 +16,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from streamsvc.chat.grammar.schema_edits import rebased
-from streamsvc.chat.parsing.scanner import Marker
+from streamsvc.chat.markers import Marker
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.request import Json
 
@@ -52,7 +52,7 @@ class Tool(NamedTuple):
         return self.name
 
 
-class Rules:
+class LarkBuilder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._control = vocabulary.control
         self._lines: list[str] = []

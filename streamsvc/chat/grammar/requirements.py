@@ -1,4 +1,4 @@
-"""What a request demands of the reply's form, whichever fields it says so in."""
+"""What a request requirements of the reply's form, whichever fields it says so in."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ ANY_OBJECT: Json = {"type": "object"}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
 
-class Demands(NamedTuple):
+class Requirements(NamedTuple):
     tools: list[Tool]  # those that may be called
     must_call: bool
     parallel: bool
@@ -19,7 +19,7 @@ class Demands(NamedTuple):
     strict_answer: bool
 
 
-def demands_of(request: Request) -> Demands | None:
+def requirements_of(request: Request) -> Requirements | None:
     """None if the model is free."""
     declared = {tool["function"]["name"]: tool["function"] for tool in request.tools}
     names, must_call, parallel = (
@@ -46,12 +46,14 @@ def demands_of(request: Request) -> Demands | None:
     answer, strict_answer = _answer(request)
     limits_calls = len(names) < len(declared) or any(tool.strict or not parallel for tool in tools)
     if must_call or limits_calls or answer is not None:
-        return Demands(tools, must_call, parallel, answer, strict_answer)
+        return Requirements(tools, must_call, parallel, answer, strict_answer)
     return None
 
 
-def free(request: Request) -> Demands:
-    return Demands([_tool(tool["function"], held=False) for tool in request.tools], False, True, None, False)
+def free(request: Request) -> Requirements:
+    return Requirements(
+        [_tool(tool["function"], held=False) for tool in request.tools], False, True, None, False
+    )
 
 
 def _tool(function: Json, *, held: bool) -> Tool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from streamsvc.chat.grammar.lark import Rule, Rules, Unenforceable
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Unenforceable
 from streamsvc.chat.grammar.schema_types import TYPE_NAMES, listed, referred
 from streamsvc.protocol.request import Json
 
@@ -84,7 +84,7 @@ def members(shape: Json) -> list[Member]:
     return [m for m in wanted or [Member(None, other, False)] if m.required or m.schema is not False]
 
 
-def raw_string(rules: Rules, shape: Json, *, strict: bool, ending: str = "") -> Rule:
+def raw_string(rules: LarkBuilder, shape: Json, *, strict: bool, ending: str = "") -> Rule:
     """A string with no quotes or escapes, and then `ending`, whose text the string can't have."""
     conditions = [f"/(?s:.){{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}}/"]
     if "enum" in shape:

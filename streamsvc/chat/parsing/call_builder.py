@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from streamsvc.chat.parsing.frame_writer import Prose, Writer
-from streamsvc.chat.parsing.scanner import Marker, Role
-from streamsvc.chat.prompt.normalise import as_object
+from streamsvc.chat.markers import Marker, Role
+from streamsvc.chat.parsing.frame_writer import FrameWriter, TextWriter
 from streamsvc.protocol.request import Json
+from streamsvc.protocol.text import as_object
 
 _ENDINGS = (Role.CALL_END, Role.CALLS_END, Role.HEADER, Role.END)
 
 
-class Call:
+class CallBuilder:
     """Nothing is sent before the name is accepted, so a failed attempt can still go out as text.
 
     `accepts` says which names make a call here. A `tentative` call had no real opener, and stays
@@ -19,15 +19,15 @@ class Call:
 
     def __init__(
         self,
-        out: Writer,
-        prose: Prose,
+        out: FrameWriter,
+        text_writer: TextWriter,
         tools: dict[str, Json],
         accepts: Callable[[str], bool],
         *,
         tentative: bool,
         thinking: bool,
     ) -> None:
-        self._out, self._prose, self._accepts = out, prose, accepts
+        self._out, self._text_writer, self._accepts = out, text_writer, accepts
         self._tools, self.tentative = tools, tentative
         self._endings = (*_ENDINGS, Role.THINK_END) if thinking else _ENDINGS
         self.name: str | None = None
@@ -79,7 +79,7 @@ class Call:
             self._out.malformed_calls += 1
 
     def _send(self, name: str) -> None:
-        self._prose.interrupt()
+        self._text_writer.interrupt()
         self._out.begin_call(name)
         self._out.arguments("".join(self._arguments))
         self._sent = True

@@ -11,7 +11,7 @@ from streamsvc.protocol.frames import Content, Frame, Logprobs, Reasoning, Token
 _LONGEST_FRAMING = 16  # in pieces. More newlines than that are text, and may hold a stop string.
 
 
-class Writer:
+class FrameWriter:
     """Numbers frames. Neighbouring deltas of one kind leave as one, so a late reader gets fewer frames."""
 
     def __init__(self, id: str) -> None:
@@ -102,7 +102,7 @@ class StopFilter:
         self._held = ""
 
 
-class Prose:
+class TextWriter:
     """The reasoning or the answer, less the whitespace that only frames markers.
 
     That is the newlines that touch a marker, and any whitespace that is all there is between two.

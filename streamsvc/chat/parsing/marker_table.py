@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from streamsvc.chat.formats.interface import Format
-from streamsvc.chat.parsing.scanner import Marker, Role
+from streamsvc.chat.markers import Marker, Role
+from streamsvc.chat.parsing.syntax import OutputSyntax
 from streamsvc.chat.vocabulary import Vocabulary
 
 
-class Lexicon:
-    def __init__(self, vocabulary: Vocabulary, format: Format, stop_ids: Iterable[int] = ()) -> None:
+class MarkerTable:
+    def __init__(self, vocabulary: Vocabulary, format: OutputSyntax, stop_ids: Iterable[int] = ()) -> None:
         self.vocabulary, self.format = vocabulary, format
         control = vocabulary.control
         own = {marker.spelling: marker for marker in format.markers + format.optional}

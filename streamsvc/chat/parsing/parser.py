@@ -3,35 +3,28 @@
 import codecs
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec.structs import replace
 
-from streamsvc.chat.parsing.frame_writer import StopString, Writer
-from streamsvc.chat.parsing.marker_table import Lexicon
-from streamsvc.chat.parsing.scanner import CUT, STOP, Marker, Tape
-from streamsvc.chat.parsing.state_machine import Turn
+from streamsvc.chat.encoded_prompt import Prompt
+from streamsvc.chat.markers import CUT, STOP, Marker
+from streamsvc.chat.parsing.frame_writer import FrameWriter, StopString
+from streamsvc.chat.parsing.marker_table import MarkerTable
+from streamsvc.chat.parsing.scanner import Scanner
+from streamsvc.chat.parsing.state_machine import TurnStateMachine
 from streamsvc.protocol.frames import Candidate, Done, FinishReason, Frame, Start, Token, Usage
 from streamsvc.protocol.reply import Reply, fold
-from streamsvc.protocol.request import Request
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
-
-
-@dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    request: Request
-    prefilled: bool = False  # it ends in the client's text, which the model continues
 
 
 class Parser:
     """Reads one generation. Feed it ids until it is `finished` or they end, then call `finish`."""
 
-    def __init__(self, lexicon: Lexicon, prompt: Prompt, id: str = "", model: str = "") -> None:
-        self._lexicon, self._prompt = lexicon, prompt
-        self._tape, self._out = Tape(), Writer(id)
+    def __init__(self, marker_table: MarkerTable, prompt: Prompt, id: str = "", model: str = "") -> None:
+        self._marker_table, self._prompt = marker_table, prompt
+        self._scanner, self._out = Scanner(), FrameWriter(id)
         self._token_ids: list[int] = []
         self._reasoning_tokens = 0
         self._utf8 = _Utf8(errors="replace")
@@ -43,7 +36,9 @@ class Parser:
         tools = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in request.tools}
         if request.tool_choice == "none":  # JSON that names a tool is then just an answer
             tools = {}
-        self._turn = Turn(lexicon.format, self._tape, self._out, tools, request.stop_strings)
+        self._turn = TurnStateMachine(
+            marker_table.format, self._scanner, self._out, tools, request.stop_strings
+        )
         self._machine = self._turn.run()
         next(self._machine)
         self._take_state_from(prompt)
@@ -57,7 +52,7 @@ class Parser:
     @property
     def thinking(self) -> bool:
         """The next text would be reasoning."""
-        return self._turn.prose is self._turn.reasoning
+        return self._turn.text_writer is self._turn.reasoning
 
     @property
     def malformed_calls(self) -> int:
@@ -74,18 +69,18 @@ class Parser:
 
     def read(self, ids: Iterable[int]) -> None:
         """Like `feed`, but leave the frames for `take`, so that their deltas merge."""
-        texts, turn = self._lexicon.texts, self._turn
+        texts, turn = self._marker_table.texts, self._turn
         try:
             for id in ids:
                 if self._ending:
                     break
                 self._token_ids.append(id)
-                thinking = turn.prose is turn.reasoning
+                thinking = turn.text_writer is turn.reasoning
                 if self._careful or not 0 <= id < len(texts) or (text := texts[id]) is None:
                     self._feed_slowly(id)
-                    thinking = thinking and turn.prose is turn.reasoning and not self._ending
+                    thinking = thinking and turn.text_writer is turn.reasoning and not self._ending
                 else:
-                    self._tape.pieces.append(text)
+                    self._scanner.pieces.append(text)
                     next(self._machine)
                 if thinking:
                     self._reasoning_tokens += 1
@@ -94,8 +89,8 @@ class Parser:
 
     def note_logprobs(self, scored: list[tuple[int, float]]) -> None:
         """Report a token that is about to be read, and then its likeliest rivals."""
-        vocabulary = self._lexicon.vocabulary
-        if not self._ending and scored[0][0] not in self._lexicon.stop_ids:
+        vocabulary = self._marker_table.vocabulary
+        if not self._ending and scored[0][0] not in self._marker_table.stop_ids:
             own, *top = [(id, vocabulary.show(id), list(vocabulary.bytes_of(id)), p) for id, p in scored]
             self._out.tokens.append(Token(*own, [Candidate(*rival) for rival in top]))
 
@@ -128,7 +123,7 @@ class Parser:
     def reply(self, frames: Iterable[Frame]) -> Reply:
         """All of this parser's frames, folded, with the ids that they came from."""
         ids = self._token_ids
-        return replace(fold(frames), token_ids=ids, raw_text=self._lexicon.vocabulary.spell(ids))
+        return replace(fold(frames), token_ids=ids, raw_text=self._marker_table.vocabulary.spell(ids))
 
     def whole_turn(self) -> list[int]:
         """The prompt's ids and the output's, if the model wrote a whole reply and ended it itself."""
@@ -136,34 +131,36 @@ class Parser:
         altered = (
             request.ignore_eos or request.continue_final_message or request.add_generation_prompt is False
         )
-        return self._prompt.ids + ids if ids and ids[-1] in self._lexicon.stop_ids and not altered else []
+        return (
+            self._prompt.ids + ids if ids and ids[-1] in self._marker_table.stop_ids and not altered else []
+        )
 
     def _feed_slowly(self, id: int) -> None:
-        lexicon = self._lexicon
-        if id in lexicon.stop_ids:
+        marker_table = self._marker_table
+        if id in marker_table.stop_ids:
             if not self._prompt.request.ignore_eos:
                 self._ending = "stop"
-        elif marker := lexicon.markers.get(id):
+        elif marker := marker_table.markers.get(id):
             self._push(self._utf8.decode(b"", final=True))
             self._push(marker)
-        elif 0 <= id < len(lexicon.texts):
-            data = lexicon.vocabulary.bytes[id]
+        elif 0 <= id < len(marker_table.texts):
+            data = marker_table.vocabulary.bytes[id]
             self._push(self._utf8.decode(data.removeprefix(b" ") if self._padded else data))
         self._padded = False
         self._careful = bool(self._utf8.getstate()[0])
 
     def _push(self, piece: str | Marker) -> None:
         if piece:
-            self._tape.pieces.append(piece)
+            self._scanner.pieces.append(piece)
             next(self._machine, None)
 
     def _take_state_from(self, prompt: Prompt) -> None:
         """Run the machine over the opening of the part that the prompt ends in, and discard the frames."""
-        vocabulary = self._lexicon.vocabulary
-        for id in self._lexicon.opening(prompt.ids):
-            self._push(self._lexicon.markers.get(id) or self._utf8.decode(vocabulary.bytes[id]))
+        vocabulary = self._marker_table.vocabulary
+        for id in self._marker_table.opening(prompt.ids):
+            self._push(self._marker_table.markers.get(id) or self._utf8.decode(vocabulary.bytes[id]))
         if prompt.prefilled:
-            self._turn.prose.resume()
+            self._turn.text_writer.resume()
         self._out.take()
         self._out.seq = 0
         self._careful = self._padded = vocabulary.pads_text and not prompt.prefilled

@@ -8,8 +8,9 @@ remembers its place and seeks back. The last piece is always `STOP` or `CUT`, an
 import re
 import sys
 from collections.abc import Callable, Generator
-from enum import Enum, auto
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from streamsvc.chat.markers import CUT, Marker, Role
 
 T = TypeVar("T")
 Reads = Generator[None, None, T]
@@ -18,28 +19,6 @@ Sink = Callable[[str], object]
 SPACE = re.compile(r"\s*")
 _LONGEST_WORD = 256  # in pieces. It bounds how long text that only looks like a header is held back.
 
-
-class Role(Enum):
-    THINK = auto()
-    THINK_END = auto()
-    CALL = auto()
-    CALL_END = auto()
-    CALLS_END = auto()  # closes a group of calls
-    HEADER = auto()  # a message's header follows, which says what its body is
-    PART = auto()  # means something inside a call or a header only
-    FOREIGN = auto()  # a control token that the format doesn't use
-    END = auto()
-
-
-class Marker(NamedTuple):
-    """A real control token. The same spelling in ordinary tokens is a `str`, and means nothing."""
-
-    spelling: str
-    role: Role
-
-
-STOP = Marker("", Role.END)  # the model ended its turn
-CUT = Marker("", Role.END)  # something else did
 
 Item = str | Marker  # one character, or a marker
 
@@ -52,7 +31,7 @@ def ignore(text: str) -> None:
     pass
 
 
-class Tape:
+class Scanner:
     __slots__ = ("_index", "_offset", "pieces")
 
     def __init__(self) -> None:

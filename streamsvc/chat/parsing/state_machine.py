@@ -18,10 +18,11 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from streamsvc.chat.formats.interface import Format, Header
-from streamsvc.chat.parsing.call_builder import Call
-from streamsvc.chat.parsing.frame_writer import Prose, Writer
-from streamsvc.chat.parsing.scanner import CUT, SPACE, Marker, Reads, Role, Tape, is_closer
+from streamsvc.chat.markers import CUT, Marker, Role
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.frame_writer import FrameWriter, TextWriter
+from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner, is_closer
+from streamsvc.chat.parsing.syntax import Header, OutputSyntax
 from streamsvc.protocol.request import Json
 
 _NAME = re.compile(r"[\w.:/@-]+")
@@ -37,40 +38,45 @@ def _until(literal: str) -> re.Pattern[str]:
     return re.compile(f"[^{first}]*+(?:{first}(?!{rest})[^{first}]*+)*+")
 
 
-class Turn:
+class TurnStateMachine:
     def __init__(
-        self, format: Format, tape: Tape, out: Writer, tools: dict[str, Json], stops: Sequence[str]
+        self,
+        format: OutputSyntax,
+        scanner: Scanner,
+        out: FrameWriter,
+        tools: dict[str, Json],
+        stops: Sequence[str],
     ) -> None:
-        self._format, self._tape, self._out, self._tools = format, tape, out, tools
+        self._format, self._scanner, self._out, self._tools = format, scanner, out, tools
         framed = bool(format.markers) and format.header is None
-        self.reasoning = Prose(out.reasoning, framed=framed)
-        self.answer = Prose(out.content, framed=framed, stops=stops)
-        self.prose = self.answer
+        self.reasoning = TextWriter(out.reasoning, framed=framed)
+        self.answer = TextWriter(out.content, framed=framed, stops=stops)
+        self.text_writer = self.answer
         self._bare_call = format.bare_call if tools else None
         self._tried_up_to = (0, 0)  # text that has failed as a bare call is not read as one again
         self._owed_closer = False
 
     def run(self) -> Reads[None]:
-        tape = self._tape
+        scanner = self._scanner
         answer_text = _until(self._bare_call) if self._bare_call else None
         while True:
-            prose = self.prose
-            run = None if prose is self.reasoning else answer_text if prose.flowing else SPACE
-            item = yield from tape.take(run, prose.write)
+            text_writer = self.text_writer
+            run = None if text_writer is self.reasoning else answer_text if text_writer.flowing else SPACE
+            item = yield from scanner.take(run, text_writer.write)
             if isinstance(item, str):
                 if not (yield from self._unmarked_structure()):
-                    tape.skip()
-                    prose.write(item)
+                    scanner.skip()
+                    text_writer.write(item)
             elif item.role is Role.END:
-                return prose.end()
+                return text_writer.end()
             else:
-                tape.skip()
+                scanner.skip()
                 if not (yield from self._marker(item)):
-                    prose.write(item.spelling)
+                    text_writer.write(item.spelling)
 
     def _marker(self, marker: Marker) -> Reads[bool]:
         """Act on a marker, or say that it means nothing here."""
-        thinking = self.prose is self.reasoning
+        thinking = self.text_writer is self.reasoning
         match marker.role:
             case Role.THINK if not (self.reasoning.flowing if thinking else self.answer.begun):
                 self._enter(self.reasoning)
@@ -81,13 +87,16 @@ class Turn:
                 return (yield from self._call(self._attempt(declared_only=thinking)))
             case Role.CALL_END if self._owed_closer:
                 self._owed_closer = False
-                self.prose.interrupt()
+                self.text_writer.interrupt()
             case Role.CALLS_END if self._out.calls:
-                self.prose.interrupt()
+                self.text_writer.interrupt()
             case Role.HEADER if self._format.header:
-                prose, self.prose = self.prose, self.answer  # a header's tokens don't count as reasoning
-                header = yield from self._format.header(self._tape)
-                self.prose = prose
+                text_writer, self.text_writer = (
+                    self.text_writer,
+                    self.answer,
+                )  # a header's tokens don't count as reasoning
+                header = yield from self._format.header(self._scanner)
+                self.text_writer = text_writer
                 if header is None:
                     return False
                 yield from self._message(header)
@@ -95,20 +104,22 @@ class Turn:
                 return False
         return True
 
-    def _enter(self, prose: Prose) -> None:
-        self.prose.interrupt()
-        prose.interrupt()
-        self.prose = prose
+    def _enter(self, text_writer: TextWriter) -> None:
+        self.text_writer.interrupt()
+        text_writer.interrupt()
+        self.text_writer = text_writer
 
     def _label(self) -> Reads[bool]:
         if not (label := self._format.reasoning_label):
             return False
-        start = self._tape.tell()
-        yield from self._tape.take(SPACE)
-        word, following = yield from self._tape.word(_LETTERS)
-        if word == label or (following is CUT and self.prose is self.reasoning and label.startswith(word)):
+        start = self._scanner.tell()
+        yield from self._scanner.take(SPACE)
+        word, following = yield from self._scanner.word(_LETTERS)
+        if word == label or (
+            following is CUT and self.text_writer is self.reasoning and label.startswith(word)
+        ):
             return True
-        self._tape.seek(start)
+        self._scanner.seek(start)
         return False
 
     def _message(self, header: Header) -> Reads[None]:
@@ -124,45 +135,47 @@ class Turn:
 
     def _unmarked_structure(self) -> Reads[bool]:
         """At the answer's start, or at text that looks like a call: see if an opener is merely missing."""
-        tape, start = self._tape, self._tape.tell()
+        scanner, start = self._scanner, self._scanner.tell()
         if not self.answer.begun and (yield from self._label()):
-            if (yield from tape.upcoming()) == self._format.marker(Role.THINK_END):
+            if (yield from scanner.upcoming()) == self._format.marker(Role.THINK_END):
                 return True
-            tape.seek(start)
+            scanner.seek(start)
         if not self._tools or start < self._tried_up_to:
             return False
         first = self._format.bare_call_first and not self.answer.flowing
-        if not (first or (self._bare_call and (yield from tape.accept(self._bare_call)))):
+        if not (first or (self._bare_call and (yield from scanner.accept(self._bare_call)))):
             return False
-        tape.seek(start)
+        scanner.seek(start)
         call = self._attempt(declared_only=True, tentative=not self._format.unmarked_calls)
         return (yield from self._call(call))
 
-    def _attempt(self, *, declared_only: bool, tentative: bool = False) -> Call:
+    def _attempt(self, *, declared_only: bool, tentative: bool = False) -> CallBuilder:
         def accepts(name: str) -> bool:
             return name in self._tools or (not declared_only and bool(_NAME.fullmatch(name)))
 
-        thinking = self.prose is self.reasoning
-        return Call(self._out, self.prose, self._tools, accepts, tentative=tentative, thinking=thinking)
+        thinking = self.text_writer is self.reasoning
+        return CallBuilder(
+            self._out, self.text_writer, self._tools, accepts, tentative=tentative, thinking=thinking
+        )
 
-    def _call(self, call: Call) -> Reads[bool]:
+    def _call(self, call: CallBuilder) -> Reads[bool]:
         """Read a call and its closer. If it is none, consume nothing."""
-        tape, start = self._tape, self._tape.tell()
+        scanner, start = self._scanner, self._scanner.tell()
         if self._format.call:
-            yield from self._format.call(tape, call)
-        if call.name is None or (call.tentative and not is_closer((yield from tape.upcoming()))):
-            self._tried_up_to = tape.tell()
-            tape.seek(start)
+            yield from self._format.call(scanner, call)
+        if call.name is None or (call.tentative and not is_closer((yield from scanner.upcoming()))):
+            self._tried_up_to = scanner.tell()
+            scanner.seek(start)
             return False
-        following = yield from tape.upcoming()
+        following = yield from scanner.upcoming()
         closed = is_closer(following)
-        if tape.cut:
-            yield from tape.take(None)  # what is left is a scrap of the call's syntax, and not text
+        if scanner.cut:
+            yield from scanner.take(None)  # what is left is a scrap of the call's syntax, and not text
             return True
         if isinstance(following, Marker):
-            yield from tape.take(SPACE)
+            yield from scanner.take(SPACE)
         if closed:
-            tape.skip()
+            scanner.skip()
         self._owed_closer = not closed
         call.finish()
         return True

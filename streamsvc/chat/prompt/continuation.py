@@ -7,29 +7,32 @@ and cut at the stop token that ends the reply: `past.ids` take the place of all 
 import re
 from collections.abc import Callable
 
-from streamsvc.chat.parsing.marker_table import Lexicon
+from streamsvc.chat.formats.interface import Format
+from streamsvc.chat.parsing.marker_table import MarkerTable
 from streamsvc.chat.prompt.normalise import reasoning_of
 from streamsvc.chat.prompt.prefixes import shared_length
 from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol.request import Json, Request
-from streamsvc.protocol.stored_turn import Past
+from streamsvc.protocol.stored_turn import StoredTurn
 
 Render = Callable[[list[Json], Json, bool], str]  # of messages and variables, with an open turn or without
 
 
 class Splicer:
-    def __init__(self, stand_ins: StandIns, lexicon: Lexicon, *, parallel_calls: bool) -> None:
+    def __init__(
+        self, stand_ins: StandIns, marker_table: MarkerTable, format: Format, *, parallel_calls: bool
+    ) -> None:
         self._stand_ins, self._parallel_calls = stand_ins, parallel_calls
-        vocabulary = lexicon.vocabulary
+        vocabulary = marker_table.vocabulary
         self._control_ids = vocabulary.control_ids
         self._stops = {
             stand_ins.of[token]: id
             for token, id in vocabulary.control.items()
-            if id in lexicon.stop_ids and token not in lexicon.format.in_prompts
+            if id in marker_table.stop_ids and token not in format.in_prompts
         }
         self._stop = re.compile("|".join(self._stops) or "(?!)")
 
-    def sequel(self, past: Past, request: Request, render: Render) -> str | None:
+    def sequel(self, past: StoredTurn, request: Request, render: Render) -> str | None:
         """The marked text from the last of `past.ids` on, or None if those can't stand."""
         count = len(past.messages)
         added = request.messages[count:]
@@ -61,7 +64,7 @@ class Splicer:
             return None
         return text[stop.start() :]
 
-    def _is_whole(self, past: Past, kept: str, reply_start: int) -> bool:
+    def _is_whole(self, past: StoredTurn, kept: str, reply_start: int) -> bool:
         """Many templates drop reasoning, or its empty markers, once the user has spoken again."""
         controls = list(filter(self._control_ids.__contains__, past.ids))
         reasoning = reasoning_of(past.messages[-1]).strip()

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from streamsvc.chat.parsing.marker_table import Lexicon
-from streamsvc.chat.parsing.parser import Prompt
-from streamsvc.chat.parsing.scanner import Role
+from streamsvc.chat.encoded_prompt import Prompt
+from streamsvc.chat.formats.interface import Format
+from streamsvc.chat.markers import Role
+from streamsvc.chat.parsing.marker_table import MarkerTable
 from streamsvc.chat.prompt import tool_refusal
 from streamsvc.chat.prompt.continuation import Splicer
 from streamsvc.chat.prompt.normalise import normalise, reasoning_of, with_reasoning
@@ -15,7 +16,7 @@ from streamsvc.chat.prompt.shown_tools import RenderWithTools, missing_tool
 from streamsvc.chat.template.rendering import Template
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, Request, thinking_switches
-from streamsvc.protocol.stored_turn import Past
+from streamsvc.protocol.stored_turn import StoredTurn
 
 
 class Encoder:
@@ -23,26 +24,28 @@ class Encoder:
         self,
         template: Template,
         repairs: Repairs,
-        lexicon: Lexicon,
+        marker_table: MarkerTable,
+        format: Format,
         *,
         reads_calls: bool,
         reasoning_in_content: bool,
     ) -> None:
-        self._template, self._repairs, self._lexicon = template, repairs, lexicon
+        self._template, self._repairs, self._marker_table = template, repairs, marker_table
         self._stand_ins, self._reads_calls = template.stand_ins, reads_calls
-        self._write_calls = lexicon.format.write_calls if reads_calls else None
-        self._splicer = Splicer(self._stand_ins, lexicon, parallel_calls=repairs.parallel_calls)
-        markers = [lexicon.format.marker(role) for role in (Role.THINK, Role.THINK_END)]
+        self._write_calls = format.write_calls if reads_calls else None
+        self._format = format
+        self._splicer = Splicer(self._stand_ins, marker_table, format, parallel_calls=repairs.parallel_calls)
+        markers = [marker_table.format.marker(role) for role in (Role.THINK, Role.THINK_END)]
         self._think = [
             marker.spelling for marker in markers if marker and marker.spelling in self._stand_ins.of
         ]
         self._reasoning_block = None
         if reasoning_in_content and len(self._think) == 2:
             opener, closer = map(re.escape, self._think)
-            label = re.escape(lexicon.format.reasoning_label)
+            label = re.escape(marker_table.format.reasoning_label)
             self._reasoning_block = re.compile(rf"\s*{opener}(?:{label})?(.*?){closer}\n*", re.DOTALL)
 
-    def encode(self, request: Request, most: int | None = None, past: Past | None = None) -> Prompt:
+    def encode(self, request: Request, most: int | None = None, past: StoredTurn | None = None) -> Prompt:
         """A prompt that is far over `most` tokens is refused. One that is a little over is returned.
 
         It begins with the ids of `past`, if those can stand for the start of `request`.
@@ -67,7 +70,7 @@ class Encoder:
 
         if not ids:
             raise RequestError("the chat template rendered an empty prompt", code="template_error")
-        thinks = self._lexicon.format.header or self._lexicon.ends_in_reasoning(ids)
+        thinks = self._marker_table.format.header or self._marker_table.ends_in_reasoning(ids)
         if request.reasoning_effort == "none" and thinks and not request.thinking:
             problem = "this model's thinking can't be turned off; use a `thinking_budget` of 0"
             raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
@@ -94,7 +97,7 @@ class Encoder:
 
         return render
 
-    def _sequel(self, past: Past, request: Request) -> str | None:
+    def _sequel(self, past: StoredTurn, request: Request) -> str | None:
         if request.continue_final_message or request.add_generation_prompt is False:
             return None
 
@@ -112,7 +115,7 @@ class Encoder:
 
     def _encode(self, text: str) -> list[int]:
         stand_ins = self._stand_ins
-        for token, other in self._lexicon.format.in_prompts.items():
+        for token, other in self._format.in_prompts.items():
             text = (
                 text.replace(stand_ins.mark(token), stand_ins.mark(other)) if token in stand_ins.of else text
             )
@@ -168,8 +171,8 @@ class Encoder:
         if len(self._think) < 2:
             raise _cannot_continue("this model has no place for reasoning")
         opener, closer = map(self._stand_ins.mark, self._think)
-        first, before_closer, after_closer = self._lexicon.format.reasoning_padding
-        if not self._lexicon.ends_in_reasoning(self._encode(opened)):
+        first, before_closer, after_closer = self._marker_table.format.reasoning_padding
+        if not self._marker_table.ends_in_reasoning(self._encode(opened)):
             opened += opener + first
         return opened + reasoning + (before_closer + closer + after_closer + content if content else "")
 

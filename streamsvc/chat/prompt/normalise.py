@@ -6,11 +6,9 @@ role. Arguments are a valid JSON object, as text or parsed, and results follow t
 
 import re
 from itertools import groupby, takewhile
-from typing import Any
 
-from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
-from streamsvc.protocol.text import load_json, well_formed
+from streamsvc.protocol.text import as_object
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -53,15 +51,6 @@ def reasoning_of(message: Json) -> str:
 def with_reasoning(message: Json, text: str) -> Json:
     """Under every name, since each template reads another."""
     return message | dict.fromkeys(REASONING_FIELDS, text)
-
-
-def as_object(arguments: Any) -> Json | None:
-    """Arguments as a dict, or None if they are no JSON object."""
-    try:
-        value = well_formed(load_json(arguments)) if isinstance(arguments, str) else arguments
-    except (ValueError, RequestError):
-        return None
-    return value if isinstance(value, dict) else None
 
 
 def _normalise_message(sent: Json, reasoning_block: re.Pattern[str] | None) -> Json:

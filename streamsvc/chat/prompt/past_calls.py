@@ -6,10 +6,11 @@ A model imitates its past calls, so they are written in its own syntax, with the
 import json
 
 from streamsvc.chat.formats.interface import PastCall, WriteCalls
-from streamsvc.chat.parsing.scanner import Marker
-from streamsvc.chat.prompt.normalise import as_object, paragraphs
+from streamsvc.chat.markers import Marker
+from streamsvc.chat.prompt.normalise import paragraphs
 from streamsvc.chat.template.stand_ins import StandIns, new_secret
 from streamsvc.protocol.request import Json
+from streamsvc.protocol.text import as_object
 
 _AROUND_JSON = "\ufeff \t\r\n"
 

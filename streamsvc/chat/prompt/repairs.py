@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from streamsvc.chat.prompt.normalise import as_object, merged, paragraphs, reasoning_of, with_reasoning
+from streamsvc.chat.prompt.normalise import merged, paragraphs, reasoning_of, with_reasoning
 from streamsvc.chat.prompt.past_calls import with_calls_as_json
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
+from streamsvc.protocol.text import as_object
 
 Edit = Callable[[Json], Json]
 Preface = Callable[[Json], list[Json]]

@@ -7,7 +7,7 @@ That takes seconds for a thousand messages.
 from jinja2 import nodes
 
 
-def end_scans_early(tree: nodes.Template) -> None:
+def break_idle_loops(tree: nodes.Template) -> None:
     for loop in tree.find_all(nodes.For):
         if (idle := _idle_from_here_on(loop)) is not None:
             loop.body.insert(0, nodes.If(idle, [nodes.Break()], [], []))

@@ -13,7 +13,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from streamsvc.chat.template.early_break import end_scans_early
+from streamsvc.chat.template.early_break import break_idle_loops
 from streamsvc.chat.template.marking import mark_template
 from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol.errors import LoadError, RequestError
@@ -83,7 +83,7 @@ class Template:
     def __init__(self, source: str, stand_ins: StandIns, special_tokens: Json) -> None:
         sandbox = _Sandbox()
         try:
-            end_scans_early(tree := sandbox.parse(source))
+            break_idle_loops(tree := sandbox.parse(source))
             tree = mark_template(tree, stand_ins)
             self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:

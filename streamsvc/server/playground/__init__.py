@@ -1,11 +1,11 @@
-"""The playground's files."""
+"""Serves the playground, a chat page whose files are in `static/`."""
 
 from importlib.resources import files
 
 from streamsvc.protocol.errors import RequestError
 from streamsvc.server.transport.http import Response
 
-_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _HEADERS = {
     # Should text ever be inserted as HTML, it still could not run or load anything.
     "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'",
@@ -15,7 +15,10 @@ _HEADERS = {
 
 
 def static_file(name: str) -> Response:
-    for file in (files(__package__) / "static").iterdir():  # a request's path never reaches the file system
-        if file.name == name and (kind := _TYPES.get(name.rpartition(".")[2])):
-            return Response(200, file.read_bytes(), _HEADERS | {"content-type": f"{kind}; charset=utf-8"})
+    media_type = _MEDIA_TYPES.get(name.rpartition(".")[2])
+    # The name is compared with the folder's listing, so that a request's path never reaches the file system.
+    for file in (files(__package__) / "static").iterdir():
+        if file.name == name and media_type:
+            headers = _HEADERS | {"content-type": f"{media_type}; charset=utf-8"}
+            return Response(200, file.read_bytes(), headers)
     raise RequestError("no such file", code="not_found", status=404)

@@ -1,57 +1,62 @@
-"""What routes see of HTTP: a head, a response, and how a request is to be handled."""
+"""What the transport and the rest of the server exchange: request heads, responses, and a handler."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from streamsvc.protocol.errors import RequestError
-from streamsvc.server.apis.chat_completions import error_body
 
-Write = Callable[[bytes], bool]  # says whether there is room for more
-Streamed = Callable[[Write], AsyncGenerator[bytes, None]]  # it may yield its bytes, or write them itself
+# Writes to the client without waiting, and returns whether its socket has room for more.
+WriteNow = Callable[[bytes], bool]
+
+# A body that is sent piece by piece. It may yield a piece, or pass it to the `WriteNow` that it is given.
+StreamedBody = Callable[[WriteNow], AsyncGenerator[bytes, None]]
 
 
-class Head(NamedTuple):
+class RequestHead(NamedTuple):
     method: str
     path: str
     headers: dict[str, str]  # by lower-case name
-    id: str  # ours, for the log
-    crowded: bool  # its connection is over the limit
+    id: str  # chosen by us, for the log and `x-request-id`
+    over_connection_limit: bool
 
 
 class Response(NamedTuple):
     status: int
-    body: bytes | Streamed = b""
+    body: bytes | StreamedBody = b""
     headers: Mapping[str, str] = {}
-    keep_alive: bytes = b""  # what a streamed body may be padded with while it is silent
+    keep_alive: bytes = b""  # is sent now and then while a streamed body is silent
 
 
 class Handling(Enum):
-    QUICK = auto()  # answered even if the client has closed its half of the connection
-    LONG = auto()  # dropped then: until a write fails, that is the only sign of a client that has gone
+    """What the transport does with a request that has been admitted."""
+
+    QUICK = auto()  # is answered even if the client has closed its sending half of the connection
+    LONG = auto()  # is cancelled in that case: until a write fails, there is no other sign that a client left
     WEBSOCKET = auto()
 
 
-class Routes(Protocol):
-    def admit(self, head: Head) -> Handling:
+@dataclass
+class ConnectionCount:
+    limit: int
+    open: int = 0
+
+
+class HttpHandler(Protocol):
+    def admit(self, head: RequestHead) -> Handling:
         """Raises `RequestError` to refuse a request before its body is read."""
 
-    async def respond(self, head: Head, body: bytes) -> Response: ...
+    def refuse(self, head: RequestHead, error: RequestError) -> Response:
+        """The response to a request that was not admitted, or could not be read."""
 
-    def turned_away(self, head: Head, error: RequestError) -> None:
-        """A request did not get as far as `respond`."""
+    async def respond(self, head: RequestHead, body: bytes) -> Response: ...
 
-    def common_headers(self, head: Head) -> dict[str, str]:
-        """For any response to this request, an error too."""
-
-
-def json_response(value: Any, status: int = 200) -> Response:
-    return Response(status, msgspec.json.encode(value), {"content-type": "application/json"})
+    def common_headers(self, head: RequestHead) -> dict[str, str]:
+        """Headers for any response to this request, an error too."""
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
-    later = {"retry-after": "1"} if error.status in (429, 503) else {}
-    return response._replace(headers={**response.headers, **later})
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
+    return Response(status, msgspec.json.encode(value), {"content-type": "application/json", **headers})

@@ -1,4 +1,4 @@
-"""HTTP/1.1 over h11: whole requests in, whole or streamed responses out, one at a time on a connection."""
+"""One HTTP/1.1 connection, over h11. It reads whole requests, and answers them one at a time."""
 
 import asyncio
 import secrets
@@ -12,30 +12,37 @@ import h11
 
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
-from streamsvc.server.transport.http import Handling, Head, Response, Routes, Streamed, error_response
+from streamsvc.server.transport.http import Handling, HttpHandler, RequestHead, Response, StreamedBody
 
 KEEP_ALIVE_SECONDS = 10.0  # well under the idle limits of proxies and clients
-_CROWDED_SECONDS = 2.0  # for a connection over the limit to ask, and be told so
-_HANDSHAKE = b"host", b"upgrade", b"connection", b"sec-websocket-"
+_OVER_LIMIT_SECONDS = 2.0  # a connection over the limit has this long to send a request, and get its 503
+_HANDSHAKE_HEADERS = (b"host", b"upgrade", b"connection", b"sec-websocket-")
 
 
 class HttpConnection(asyncio.Protocol):
-    """`upgrade` takes over the transport, and is handed the bytes from the upgrade request on."""
+    """`on_upgrade` takes the transport over, and is given all bytes from the upgrade request on."""
 
     def __init__(
         self,
-        routes: Routes,
-        upgrade: Callable[[Head, bytes], None],
-        lost: Callable[[], None],
+        handler: HttpHandler,
         *,
-        crowded: bool,
+        on_upgrade: Callable[[RequestHead, bytes], None],
+        on_lost: Callable[[], None],
+        over_limit: bool,
     ) -> None:
-        self._routes, self._upgrade, self._lost, self._crowded = routes, upgrade, lost, crowded
-        self._sent_by = 0.0  # the deadline of the request that is being read
+        self._handler = handler
+        self._on_upgrade = on_upgrade
+        self._on_lost = on_lost
+        self._over_limit = over_limit
         self._http = h11.Connection(h11.SERVER, limits.HEADER_BYTES)
-        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._request_deadline = 0.0  # by when the request that is being read must have arrived
+        self._upgraded = False
+        self._in_long_request = False
+        self._readable = asyncio.Event()
+        self._writable = asyncio.Event()
         self._writable.set()
-        self._drop_at_eof = False
+
+    # asyncio's callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -43,17 +50,20 @@ class HttpConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._http.receive_data(data)
-        if not self._drop_at_eof or len(self._http.trailing_data[0]) > limits.HEADER_BYTES:
-            self._transport.pause_reading()  # until this has been used, which bounds the buffer
+        # Reading pauses until this data has been used, which bounds h11's buffer. During a long request it
+        # goes on for a while, so that a client's hang-up is noticed.
+        if not self._in_long_request or len(self._unparsed_bytes()) > limits.HEADER_BYTES:
+            self._transport.pause_reading()
         self._readable.set()
 
     def eof_received(self) -> bool:
+        """Returns whether to keep the connection open for the response. TLS can't be half closed."""
         self.data_received(b"")
-        return not (self._drop_at_eof or self._transport.get_extra_info("sslcontext"))  # TLS has no halves
+        return not self._in_long_request and not self._transport.get_extra_info("sslcontext")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._task.cancel()
-        self._lost()
+        self._on_lost()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -61,94 +71,112 @@ class HttpConnection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
+    # The cycle of requests and responses
+
     async def _serve(self) -> None:
-        upgraded = False
         try:
             while isinstance(request := await self._next_request(), h11.Request):
-                if upgraded := await self._exchange(request):
-                    return
-                if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+                await self._handle(request)
+                if self._upgraded or self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     return
                 self._http.start_next_cycle()
                 await self._writable.wait()
         except RequestError as error:
-            if self._http.our_state is h11.IDLE:
-                self._routes.turned_away(head := Head("", "", {}, _new_id(), self._crowded), error)
-                await self._send(error_response(error), {"connection": "close", "x-request-id": head.id})
+            if self._http.our_state is h11.IDLE:  # the head itself could not be read
+                head = RequestHead("", "", {}, _new_request_id(), self._over_limit)
+                headers = {"connection": "close", "x-request-id": head.id}
+                await self._send(self._handler.refuse(head, error), headers)
         finally:
-            if not upgraded:
+            if not self._upgraded:
                 self._transport.close()
 
-    async def _exchange(self, request: h11.Request) -> bool:
-        """Answer one request, or hand the connection over and return True."""
-        head, closing = self._head(request), self._crowded
+    async def _handle(self, request: h11.Request) -> None:
+        head = self._head_of(request)
+        close_after = self._over_limit
         try:
-            if (
-                len(request.target) + sum(len(b"".join(field)) for field in request.headers)
-                > limits.HEADER_BYTES
-            ):
-                raise _long_head()
-            if (handling := self._routes.admit(head)) is Handling.WEBSOCKET:
-                self._hand_over(request, head)
-                return True
-            body = await self._body(head)
+            _check_head_size(request)
+            handling = self._handler.admit(head)
+            if handling is Handling.WEBSOCKET:
+                self._upgrade(request, head)
+                return
+            body = await self._read_body(head)
         except RequestError as error:
-            self._routes.turned_away(head, error)
-            response = error_response(error)
-            closing |= self._http.they_are_waiting_for_100_continue or error.status == 408
+            response = self._handler.refuse(head, error)
+            if self._http.they_are_waiting_for_100_continue or error.status == HTTPStatus.REQUEST_TIMEOUT:
+                close_after = True
         else:
-            self._drop_at_eof = handling is Handling.LONG
-            self._transport.resume_reading()  # to learn at once if the client goes
-            response = await self._routes.respond(head, body)
-        waiting = self._http.they_are_waiting_for_100_continue
-        headers = self._routes.common_headers(head) | ({"connection": "close"} if closing else {})
-        await self._send(response, headers, head_only=head.method == "HEAD")
-        self._drop_at_eof = False
-        # Closing on an unread body would reset the connection, and the client might never see the error.
-        while not waiting and self._http.their_state is h11.SEND_BODY:
-            await self._next_event()
-        return False
+            self._in_long_request = handling is Handling.LONG
+            self._transport.resume_reading()  # to learn at once if the client hangs up
+            response = await self._handler.respond(head, body)
 
-    def _head(self, request: h11.Request) -> Head:
+        body_will_come = not self._http.they_are_waiting_for_100_continue
+        headers = self._handler.common_headers(head)
+        if close_after:
+            headers["connection"] = "close"
+        await self._send(response, headers, head_only=head.method == "HEAD")
+        self._in_long_request = False
+        # Closing on an unread body would reset the connection, and the client might never see the error.
+        while body_will_come and self._http.their_state is h11.SEND_BODY:
+            await self._next_event()
+
+    def _upgrade(self, request: h11.Request, head: RequestHead) -> None:
+        """Only the handshake's headers are passed on: websockets would refuse a line as long as a cookie."""
+        lines = [b"%b %b HTTP/%b" % (request.method, request.target, request.http_version)]
+        for name, value in request.headers:
+            if name.startswith(_HANDSHAKE_HEADERS):
+                lines.append(b"%b: %b" % (name, value))
+        self._upgraded = True
+        self._transport.resume_reading()
+        self._on_upgrade(head, b"\r\n".join(lines) + b"\r\n\r\n" + self._unparsed_bytes())
+
+    # Reading
+
+    def _head_of(self, request: h11.Request) -> RequestHead:
         headers: dict[str, str] = {}
-        for name, value in ((name.decode(), value.decode("latin-1")) for name, value in request.headers):
+        for raw_name, raw_value in request.headers:
+            name = raw_name.decode()
+            value = raw_value.decode("latin-1")
             headers[name] = f"{headers[name]}, {value}" if name in headers else value
         path = unquote(request.target.decode().partition("?")[0]).rstrip("/") or "/"
-        return Head(request.method.decode(), path, headers, _new_id(), self._crowded)
+        return RequestHead(request.method.decode(), path, headers, _new_request_id(), self._over_limit)
 
-    async def _body(self, head: Head) -> bytes:
-        _check_size(int(head.headers.get("content-length", 0)))
+    async def _read_body(self, head: RequestHead) -> bytes:
+        _check_body_size(int(head.headers.get("content-length", 0)))
         if self._http.they_are_waiting_for_100_continue:
             self._write(h11.InformationalResponse(status_code=100, headers=[]))
         body = bytearray()
         while isinstance(event := await self._next_event(), h11.Data):
             body += event.data
-            _check_size(len(body))
+            _check_body_size(len(body))
         return bytes(body)
 
     async def _next_request(self) -> object:
-        """None if the client sends nothing."""
-        idle, sending = (
-            (_CROWDED_SECONDS,) * 2 if self._crowded else (limits.IDLE_SECONDS, limits.SENDING_SECONDS)
-        )
-        now = asyncio.get_running_loop().time
-        if self._http.trailing_data == (b"", False) and not await self._more(now() + idle):
+        """h11's next event, or None if the client stays silent for too long."""
+        idle_seconds = _OVER_LIMIT_SECONDS if self._over_limit else limits.IDLE_SECONDS
+        sending_seconds = _OVER_LIMIT_SECONDS if self._over_limit else limits.SENDING_SECONDS
+        loop = asyncio.get_running_loop()
+        unparsed, closed = self._http.trailing_data
+        if not unparsed and not closed and not await self._wait_for_data(loop.time() + idle_seconds):
             return None
-        self._sent_by = now() + sending
+        self._request_deadline = loop.time() + sending_seconds
         return await self._next_event()
 
     async def _next_event(self) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
-                if not await self._more(self._sent_by):
+                if not await self._wait_for_data(self._request_deadline):
                     problem = f"the request was not sent within {limits.SENDING_SECONDS:g} s"
                     raise RequestError(problem, code="request_timeout", status=408)
         except h11.RemoteProtocolError as error:
-            malformed = RequestError(f"malformed HTTP: {str(error)[:200]}", status=error.error_status_hint)
-            raise _long_head() if malformed.status == 431 else malformed from None
+            if error.error_status_hint == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+                raise _head_too_large() from None
+            raise RequestError(
+                f"malformed HTTP: {str(error)[:200]}", status=error.error_status_hint
+            ) from None
         return event
 
-    async def _more(self, deadline: float) -> bool:
+    async def _wait_for_data(self, deadline: float) -> bool:
+        """Returns False if the deadline passes first."""
         self._readable.clear()
         self._transport.resume_reading()
         with suppress(TimeoutError):
@@ -156,21 +184,23 @@ class HttpConnection(asyncio.Protocol):
                 return await self._readable.wait()
         return False
 
-    def _hand_over(self, request: h11.Request, head: Head) -> None:
-        """With the handshake's headers alone: websockets takes no line as long as a cookie may be."""
-        fields = b"".join(
-            b"%b: %b\r\n" % field for field in request.headers if field[0].startswith(_HANDSHAKE)
-        )
-        line = b"%b %b HTTP/%b\r\n" % (request.method, request.target, request.http_version)
-        self._transport.resume_reading()
-        self._upgrade(head, line + fields + b"\r\n" + self._http.trailing_data[0])
+    def _unparsed_bytes(self) -> bytes:
+        return self._http.trailing_data[0]
 
-    async def _send(self, response: Response, extra: dict[str, str], *, head_only: bool = False) -> None:
-        status, body, headers = response.status, response.body, {**response.headers, **extra}
-        if isinstance(body, bytes) and status != HTTPStatus.NO_CONTENT:
+    # Writing
+
+    async def _send(
+        self, response: Response, more_headers: dict[str, str], *, head_only: bool = False
+    ) -> None:
+        body = response.body
+        headers = {**response.headers, **more_headers}
+        if isinstance(body, bytes) and response.status != HTTPStatus.NO_CONTENT:
             headers["content-length"] = str(len(body))
-        fields = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
-        head = h11.Response(status_code=status, headers=fields, reason=HTTPStatus(status).phrase)
+        head = h11.Response(
+            status_code=response.status,
+            headers=[(name.encode(), value.encode("latin-1")) for name, value in headers.items()],
+            reason=HTTPStatus(response.status).phrase,
+        )
         if head_only:
             self._write(head, h11.EndOfMessage())
         elif isinstance(body, bytes):
@@ -180,33 +210,34 @@ class HttpConnection(asyncio.Protocol):
             await self._stream(body, response.keep_alive)
             self._write(h11.EndOfMessage())
 
-    async def _stream(self, body: Streamed, padding: bytes) -> None:
-        # Chunks are framed here, since passing each through h11 takes a quarter of a frame's time.
-        silent, chunked = True, (self._http.their_http_version or b"") >= b"1.1"
+    async def _stream(self, body: StreamedBody, keep_alive: bytes) -> None:
+        chunked = (self._http.their_http_version or b"") >= b"1.1"
+        wrote_lately = False
 
-        def write(data: bytes) -> bool:
-            nonlocal silent
-            silent = silent and not data
+        def write_now(data: bytes) -> bool:
+            nonlocal wrote_lately
             if data and not self._transport.is_closing():
+                wrote_lately = True
+                # Chunks are framed here, since passing each through h11 takes a quarter of a token's time.
                 self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
             return self._writable.is_set()
 
-        async def keep_alive() -> None:
-            nonlocal silent
+        async def send_keep_alives() -> None:
+            nonlocal wrote_lately
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if silent and self._writable.is_set():
-                    self._write(h11.Data(padding))
-                silent = True
+                if not wrote_lately and self._writable.is_set():
+                    self._write(h11.Data(keep_alive))
+                wrote_lately = False
 
-        padder = asyncio.create_task(keep_alive())
+        keep_alive_task = asyncio.create_task(send_keep_alives())
         try:
-            async with aclosing(body(write)) as pieces:
+            async with aclosing(body(write_now)) as pieces:
                 async for data in pieces:
-                    write(data)
-                    await self._writable.wait()  # meanwhile the stream's deltas merge
+                    write_now(data)
+                    await self._writable.wait()  # meanwhile, the request's unread deltas merge
         finally:
-            padder.cancel()
+            keep_alive_task.cancel()
 
     def _write(self, *events: h11.Event) -> None:
         data = b"".join(self._http.send(event) or b"" for event in events)
@@ -214,16 +245,23 @@ class HttpConnection(asyncio.Protocol):
             self._transport.write(data)
 
 
-def _new_id() -> str:
+def _new_request_id() -> str:
     return secrets.token_hex(12)
 
 
-def _long_head() -> RequestError:
+def _check_head_size(request: h11.Request) -> None:
+    """h11 applies its limit only to a head that arrives in several pieces."""
+    size = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
+    if size > limits.HEADER_BYTES:
+        raise _head_too_large()
+
+
+def _head_too_large() -> RequestError:
     problem = f"the request's headers are larger than {limits.HEADER_BYTES:,} bytes"
     return RequestError(problem, code="request_too_large", status=431)
 
 
-def _check_size(size: int) -> None:
+def _check_body_size(size: int) -> None:
     if size > limits.REQUEST_BYTES:
         problem = f"the request is larger than {limits.REQUEST_BYTES:,} bytes"
         raise RequestError(problem, code="request_too_large", status=413)

@@ -1,14 +1,14 @@
-"""One port for both protocols. Every connection starts as HTTP, and becomes a WebSocket if it asks to."""
+"""Listens on one port for both protocols. A connection starts as HTTP, and becomes a WebSocket if it asks."""
 
 import asyncio
 import errno
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.typing import Subprotocol
@@ -16,9 +16,9 @@ from websockets.typing import Subprotocol
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import LoadError
 from streamsvc.protocol.frames import JSON, MSGPACK
-from streamsvc.server.app import App
-from streamsvc.server.transport.http import Head
+from streamsvc.server.transport.http import ConnectionCount, HttpHandler, RequestHead
 from streamsvc.server.transport.http_connection import HttpConnection
+from streamsvc.server.transport.websocket import WebSocket
 
 _CLOSE_SECONDS = 2
 _UNSENT_BYTES = 2**16
@@ -27,67 +27,72 @@ _websockets_log = logging.getLogger(f"{__name__}.websockets")
 _websockets_log.setLevel(logging.WARNING)
 
 
-def _select_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:
-    return next((Subprotocol(name) for name in (MSGPACK, JSON) if name in offered), None)
+class PortHandler(HttpHandler, Protocol):
+    connections: ConnectionCount
+
+    def listening_on(self, addresses: Collection[str]) -> None: ...
+
+    async def serve_websocket(self, head: RequestHead, socket: WebSocket) -> None: ...
 
 
-def tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
-    if certificate is None:
-        if key:
-            raise LoadError("--tls-key needs --tls-cert")
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key, password="")  # never ask for one on the terminal
-    except OSError as error:
-        raise LoadError(f"can't use --tls-cert and --tls-key, which are plain PEM files: {error}") from None
-    return context
+class _Connection(ServerConnection):
+    """The websockets library's connection, which lends its transport to an `HttpConnection` at first."""
 
+    upgrade_head: RequestHead
 
-def _bound_stalls(listener: Any) -> None:
-    """Connections inherit these. A stalled one holds little of the kernel's memory, and not for ever."""
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.STALLED_SECONDS * 1000)
+    def __init__(
+        self, app: PortHandler, http_transports: set[asyncio.BaseTransport], *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._app = app
+        self._http_transports = http_transports
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        count = self._app.connections
+        count.open += 1
+        self._http_transports.add(transport)
+        http = HttpConnection(
+            self._app,
+            on_upgrade=partial(self._upgrade, transport),
+            on_lost=partial(self._forget, transport),
+            over_limit=count.open > count.limit,
+        )
+        transport.set_protocol(http)
+        http.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget(self.transport)
+        super().connection_lost(exc)
+
+    def _upgrade(self, transport: asyncio.BaseTransport, head: RequestHead, received: bytes) -> None:
+        self.upgrade_head = head
+        self._http_transports.remove(transport)
+        transport.set_protocol(self)
+        super().connection_made(transport)
+        self.data_received(received)
+
+    def _forget(self, transport: asyncio.BaseTransport) -> None:
+        self._app.connections.open -= 1
+        self._http_transports.discard(transport)
 
 
 @asynccontextmanager
-async def listen(app: App, host: str, port: int, tls: ssl.SSLContext | None = None) -> AsyncIterator[int]:
+async def listen(
+    app: PortHandler, host: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[int]:
     """Serve `app`, and yield the port, which the system picks if `port` is 0."""
-    plain: set[asyncio.BaseTransport] = set()  # those that have not become WebSockets
+    http_transports: set[asyncio.BaseTransport] = set()  # the library closes only WebSockets
 
-    class Connection(ServerConnection):
-        head: Head
-
-        def connection_made(self, transport: asyncio.BaseTransport) -> None:
-            app.connections += 1
-            plain.add(transport)
-            upgrade, lost = partial(self._upgrade, transport), partial(self._lost, transport)
-            http = HttpConnection(app, upgrade, lost, crowded=app.connections > app.max_connections)
-            transport.set_protocol(http)
-            http.connection_made(transport)
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._lost(self.transport)
-            super().connection_lost(exc)
-
-        def _upgrade(self, transport: asyncio.BaseTransport, head: Head, received: bytes) -> None:
-            self.head = head
-            plain.remove(transport)
-            transport.set_protocol(self)
-            super().connection_made(transport)
-            self.data_received(received)
-
-        def _lost(self, transport: asyncio.BaseTransport) -> None:
-            app.connections -= 1
-            plain.discard(transport)
+    async def serve_websocket(connection: ServerConnection) -> None:
+        await app.serve_websocket(cast(_Connection, connection).upgrade_head, WebSocket(connection))
 
     try:
         server = await serve(
-            lambda connection: app.converse(cast(Connection, connection).head, connection),
+            serve_websocket,
             host,
             port,
             ssl=tls,
-            create_connection=Connection,
+            create_connection=cast(type[ServerConnection], partial(_Connection, app, http_transports)),
             select_subprotocol=_select_subprotocol,
             compression=None,
             max_size=limits.REQUEST_BYTES,
@@ -104,13 +109,43 @@ async def listen(app: App, host: str, port: int, tls: ssl.SSLContext | None = No
         raise LoadError(f"can't listen on {host}, port {port}: {error.strerror}") from None
     try:
         for listener in server.sockets:
-            _bound_stalls(listener)
-        addresses = [listener.getsockname() for listener in server.sockets]
-        app.access.bound_to([address[0] for address in addresses])
-        yield addresses[0][1]
+            _limit_stalled_connections(listener)
+        addresses = [listener.getsockname()[:2] for listener in server.sockets]
+        app.listening_on([address for address, _ in addresses])
+        _, bound_port = addresses[0]
+        yield bound_port
     finally:
-        server.close()  # WebSockets get the code 1001
-        for transport in list(plain):
+        server.close()  # WebSockets get the close code 1001
+        for transport in list(http_transports):
             transport.close()
         with suppress(TimeoutError):  # a stalled reader never takes its last bytes
             await asyncio.wait_for(server.wait_closed(), _CLOSE_SECONDS)
+
+
+def tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key:
+            raise LoadError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # never ask for one on the terminal
+    except OSError as error:
+        raise LoadError(f"can't use --tls-cert and --tls-key, which are plain PEM files: {error}") from None
+    return context
+
+
+def _select_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:
+    for name in (MSGPACK, JSON):
+        if name in offered:
+            return Subprotocol(name)
+    return None
+
+
+def _limit_stalled_connections(listener: Any) -> None:
+    """A client that stops reading holds little kernel memory, and is dropped in the end.
+
+    Accepted connections inherit these options from the listening socket.
+    """
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.STALLED_SECONDS * 1000)

@@ -1,86 +1,96 @@
-"""What any of our WebSocket protocols needs: requests in tasks of their own, and two ways to send."""
+"""A WebSocket that carries JSON or MessagePack objects, and the tasks of the requests that are on it."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable
+import struct
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from struct import pack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 
-from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import MSGPACK
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import decode_json
-from streamsvc.server.transport.http import Head
-from streamsvc.server.turn_store import Turns
 
-if TYPE_CHECKING:
-    from streamsvc.server.app import App
-
-_TEXT, _BINARY = 0x81, 0x82  # with the bit of a final fragment
+# The first byte of an unfragmented message: the FIN bit and the opcode.
+_TEXT_MESSAGE = 0x81
+_BINARY_MESSAGE = 0x82
 
 
-class Session(ABC):
-    def __init__(self, app: "App", head: Head, socket: ServerConnection) -> None:
-        self._app, self._head, self._socket = app, head, socket
-        self._binary = socket.subprotocol == MSGPACK
-        self._encode = (msgspec.msgpack.Encoder() if self._binary else msgspec.json.Encoder()).encode
-        self._turns = Turns(app.turn_holders, limits.TURN_BYTES_A_CONNECTION)
+class WebSocket:
+    def __init__(self, connection: ServerConnection) -> None:
+        self._connection = connection
+        self._uses_msgpack = connection.subprotocol == MSGPACK
+        self._encoder = msgspec.msgpack.Encoder() if self._uses_msgpack else msgspec.json.Encoder()
+        self._first_byte = _BINARY_MESSAGE if self._uses_msgpack else _TEXT_MESSAGE
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def run(self) -> None:
+    async def serve(self, handle: Callable[[str | bytes], Awaitable[None]]) -> None:
+        """Pass each message to `handle`. When the connection ends, cancel its tasks, and so their jobs."""
         try:
             with suppress(ConnectionClosed):
-                async for data in self._socket:
-                    await self._handle(data)
+                async for message in self._connection:
+                    await handle(message)
         finally:
             for task in self._tasks:
-                task.cancel()  # which aborts its job
-            self._turns.clear()
+                task.cancel()
 
-    @abstractmethod
-    async def _handle(self, data: str | bytes) -> None: ...
+    @property
+    def task_count(self) -> int:
+        return len(self._tasks)
 
-    def _decode(self, data: str | bytes) -> Json:
-        packed = self._binary and isinstance(data, bytes)
-        try:
-            frame = msgspec.msgpack.decode(data) if packed else decode_json(data)  # type: ignore[arg-type]
-        except (ValueError, RecursionError) as error:
-            raise bad_frame(f"invalid MessagePack: {error}") from None
-        if not isinstance(frame, dict):
-            raise bad_frame("a frame must be an object")
-        return frame
-
-    def _spawn(self, request: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(request))
+    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _send_now(self, frames: Iterable[object]) -> bool:
-        """Says whether there is room for more."""
-        transport = self._socket.transport
-        if self._socket.protocol.state is not State.OPEN or transport.is_closing():
-            return False  # `run` is about to end every request
-        opcode = _BINARY if self._binary else _TEXT
-        transport.write(b"".join([_framed(opcode, self._encode(frame)) for frame in frames]))
-        return not self._socket.paused
+    def decode(self, message: str | bytes) -> Json:
+        if self._uses_msgpack and isinstance(message, bytes):
+            try:
+                value = msgspec.msgpack.decode(message)
+            except (ValueError, RecursionError) as error:
+                raise invalid_frame(f"invalid MessagePack: {error}") from None
+        else:
+            value = decode_json(message)
+        if not isinstance(value, dict):
+            raise invalid_frame("a frame must be an object")
+        return value
 
-    async def _send(self, frame: object) -> None:
-        with suppress(ConnectionClosed):  # `run` sees it too, and ends every request
-            await self._socket.send(self._encode(frame), text=not self._binary)
+    def encode(self, values: Iterable[object]) -> bytes:
+        """A message for each value, as the bytes that go on the wire."""
+        return b"".join([_with_header(self._first_byte, self._encoder.encode(value)) for value in values])
+
+    def write_now(self, data: bytes) -> bool:
+        """Write encoded messages without waiting, and return whether the socket has room for more."""
+        transport = self._connection.transport
+        if self._connection.protocol.state is not State.OPEN or transport.is_closing():
+            return False  # `serve` is about to cancel every task
+        transport.write(data)
+        return not self._connection.paused
+
+    async def write(self, data: bytes) -> None:
+        """Write encoded messages, and wait until the socket has room for more."""
+        if not self.write_now(data):
+            with suppress(OSError):  # `serve` sees a lost connection too
+                await self._connection.drain()
+
+    async def send(self, value: object) -> None:
+        await self.write(self.encode([value]))
 
 
-def _framed(opcode: int, data: bytes) -> bytes:
-    """RFC 6455, with no mask or extension. Framing by websockets takes a tenth of a frame's time."""
-    if (size := len(data)) < 126:
-        return b"%c%c%b" % (opcode, size, data)
-    return (pack("!BBH", opcode, 126, size) if size < 2**16 else pack("!BBQ", opcode, 127, size)) + data
+def _with_header(first_byte: int, payload: bytes) -> bytes:
+    """RFC 6455 framing, with no mask or extension. The library's would take a tenth of a token's time."""
+    size = len(payload)
+    if size < 126:
+        return b"%c%c%b" % (first_byte, size, payload)
+    if size < 2**16:
+        return struct.pack("!BBH", first_byte, 126, size) + payload
+    return struct.pack("!BBQ", first_byte, 127, size) + payload
 
 
-def bad_frame(problem: str) -> RequestError:
+def invalid_frame(problem: str) -> RequestError:
     return RequestError(problem, code="invalid_frame")

@@ -78,8 +78,10 @@ def test_a_required_call_fits_its_schema(family, name):
 
 @with_tools
 def test_a_control_literal_in_a_key_or_enum_comes_out_as_text(family):
-    literals = [token for token, id in family.control.items() if id in family.codec._codec._lexicon.markers]
-    literal = "a" + "".join(literals[:4] + [m.spelling for m in family.codec._codec.format.markers]) + "b"
+    literals = [
+        token for token, id in family.control.items() if id in family.inner_codec._marker_table.markers
+    ]
+    literal = "a" + "".join(literals[:4] + [m.spelling for m in family.inner_codec.format.markers]) + "b"
     schema = closed(**{literal: {"enum": [literal]}})
     plain = Guided(
         family, tools=[strict(closed(k={"enum": ["v"]}))], tool_choice="required", thinking_budget=0
@@ -95,7 +97,7 @@ def as_the_template_writes(family, tools, *calls):
     """The model's side of a turn with these calls, from its first call to before its stop token."""
     history = [user("Hi"), assistant("", *calls)]
     text = family.prompt(history, tools=tools, add_generation_prompt=False)
-    markers = [f"⟦{m.spelling}⟧" for m in family.codec._codec.format.markers if "CALL" in m.role.name]
+    markers = [f"⟦{m.spelling}⟧" for m in family.inner_codec.format.markers if "CALL" in m.role.name]
     if family.format == "llama3":
         return text.rpartition("⟦<|end_header_id|>⟧\n\n")[2].partition("⟦")[0]
     turn = text[text.rindex("Hi") :]

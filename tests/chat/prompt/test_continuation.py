@@ -17,27 +17,27 @@ with_tools = only(
 class Talk:
     def __init__(self, family, **request):
         self.family, self.request, self.past = family, {"tools": [tool()]} | request, None
-        self.pipeline = Pipeline("m", family.codec._codec, ScriptedBackend(max_model_len=9999), {})
+        self.pipeline = Pipeline("m", family.inner_codec, ScriptedBackend(max_model_len=9999), {})
 
     async def turn(self, added, marked, *, first=None, **request):
         """Says whether the prompt began with the last turn's ids. The model writes letter by letter."""
         backend, before = self.pipeline.backend, self.past
         messages = (before.messages if before else []) + added
         self.body = self.request | request | {"messages": [first, *messages[1:]] if first else messages}
-        generation = await self.pipeline.accept(self.body, past=before)
+        generation = await self.pipeline.accept(self.body, previous=before)
         if generation._parser.thinking:  # the prompt has opened the reasoning
             opener, closer = THINK[self.family.format].split("{}")
             marked = marked.removeprefix(opener) if marked.startswith(opener) else closer + marked
         backend.script = self.family.ids(marked, by_letter=True)
         self.reply = await generation.reply()
-        self.prompt, self.past = backend.jobs[-1].prompt, generation.past(self.reply.message)
+        self.prompt, self.past = backend.jobs[-1].prompt, generation.stored_turn(self.reply.message)
         kept = bool(before and before.ids) and self.prompt[: len(before.ids)] == before.ids
         self.added = self.family.marked(self.prompt[len(before.ids) - 1 :]) if kept else None
         assert kept or self.prompt == await self.afresh()
         return kept
 
     async def afresh(self):
-        return (await self.pipeline.prompt(self.body)).ids
+        return (await self.pipeline.tokenize(self.body)).ids
 
     def results(self, text="fine"):
         return [result(text, call.id) for call in self.reply.tool_calls]
@@ -123,7 +123,7 @@ async def test_ids_that_an_upstream_lost_cannot_stand(family):
         receive(Output(ids, "stop", generated=99)) or (lambda: None)
     )
     generation = await talk.pipeline.accept({"messages": [user("Hi")], "tools": [tool()]})
-    assert generation.past((await generation.reply()).message).ids == []
+    assert generation.stored_turn((await generation.reply()).message).ids == []
 
 
 @only("tiny-qwen3")

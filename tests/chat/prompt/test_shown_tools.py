@@ -73,7 +73,7 @@ def test_a_system_message_that_drops_the_tools_is_named(family, name):
 def test_the_same_message_is_served_if_no_tool_can_be_called(family):
     messages = [system(OVERRIDES[family.name]), *HI]
     request = parse_request({"messages": messages, "tools": [tool()], "tool_choice": "none"})
-    assert family.codec._codec.encode(request).ids == family.reference(messages, tools=[tool()])
+    assert family.inner_codec.encode(request).ids == family.reference(messages, tools=[tool()])
     assert family.codec.encode(messages).ids == family.reference(messages)
 
 
@@ -84,7 +84,7 @@ async def test_a_chained_turn_and_a_count_are_checked(family):
     with pytest.raises(RequestError, match="because of the system message"):
         await talk.turn(talk.results(), "", first=system(OVERRIDES[family.name]))
     with pytest.raises(RequestError, match="because of the system message"):
-        await talk.pipeline.prompt(talk.body)
+        await talk.pipeline.tokenize(talk.body)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from streamsvc.backends.interface import Job, Output
-from streamsvc.backends.local.messages import Step, pack, unpack_events
+from streamsvc.backends.local.messages import StepOutputs, pack, unpack_events
 from streamsvc.engine.core import Engine
 from streamsvc.engine.loading.cache_size import Capacity
 from streamsvc.engine.running.interface import PendingTokens
@@ -113,13 +113,16 @@ def test_with_overlap_the_next_step_is_launched_before_the_last_is_read():
 
 
 def test_steps_that_arrive_together_are_merged():
-    steps = [Step({0: Output([1]), 1: Output([5], "stop")}), Step({0: Output([2], "length", 16), 2: "bad"})]
-    late = pack(Step({3: Output([9])}))
+    steps = [
+        StepOutputs({0: Output([1]), 1: Output([5], "stop")}),
+        StepOutputs({0: Output([2], "length", 16), 2: "bad"}),
+    ]
+    late = pack(StepOutputs({3: Output([9])}))
     received = bytearray(b"".join(map(pack, steps)) + late[:-1])
     assert unpack_events(received) == [
-        Step({0: Output([1, 2], "length", 16), 1: Output([5], "stop"), 2: "bad"})
+        StepOutputs({0: Output([1, 2], "length", 16), 1: Output([5], "stop"), 2: "bad"})
     ]
-    assert unpack_events(received + late[-1:]) == [Step({3: Output([9])})]
+    assert unpack_events(received + late[-1:]) == [StepOutputs({3: Output([9])})]
 
 
 def test_chunks_are_paced_only_beside_running_streams():

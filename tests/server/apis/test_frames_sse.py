@@ -8,8 +8,8 @@ from websockets.asyncio.client import connect
 from streamsvc import RequestError
 from streamsvc.backends.interface import Output
 from streamsvc.server.access import Access
-from streamsvc.server.apis.frames.resumable import Bounds
 from streamsvc.server.app import App
+from streamsvc.server.stream_store import StreamLimits
 from streamsvc.server.transport import http_connection
 from tests.server.serving import (
     HELLO,
@@ -116,22 +116,24 @@ async def test_delete_cancels():
 
 
 async def test_a_stream_that_nobody_reads_is_cancelled_and_then_expires():
-    async with serving("", hold=True, app=App(bounds=Bounds(unread_seconds=0.01, kept_seconds=0))) as server:
+    async with serving(
+        "", hold=True, app=App(stream_limits=StreamLimits(unread_seconds=0.01, kept_seconds=0))
+    ) as server:
         url = await start(server)
-        await eventually(lambda: server.backend.jobs and not server.app.streams._streams)
+        await eventually(lambda: server.backend.jobs and not server.app.state.streams)
         status, body = await request(server, "GET", url)
         assert (status, body["error"]["code"], server.backend.running) == (404, "stream_not_found", {})
 
 
 async def test_a_full_buffer_ends_its_stream_with_an_error():
-    async with serving("Hello " * 500, app=App(bounds=Bounds(stream_bytes=2000))) as server:
+    async with serving("Hello " * 500, app=App(stream_limits=StreamLimits(stream_bytes=2000))) as server:
         events = await all_events(server, "GET", await start(server))
     assert events[-1]["data"]["code"] == "stream_too_large"
     assert [event["id"] for event in events] == [str(n) for n in range(len(events))]
 
 
 async def test_ended_streams_make_room_and_running_ones_do_not():
-    async with serving("", hold=True, app=App(bounds=Bounds(streams=1))) as server:
+    async with serving("", hold=True, app=App(stream_limits=StreamLimits(streams=1))) as server:
         url = await start(server)
         assert (await request(server, "POST", "/v1/streams", BODY))[0] == 429
         await request(server, "DELETE", url)
@@ -182,7 +184,7 @@ async def test_a_reader_that_stalls_gets_merged_deltas_and_loses_nothing(path):
             await socket.send(generate())
             frames = (json.loads(message) async for message in socket)
         await anext(frames)
-        texts = server.app.pipeline.codec._lexicon.texts
+        texts = server.app.state.pipeline.codec._marker_table.texts
         stack.callback(texts.__setitem__, 70, texts[70])
         texts[70], (receive,) = piece, server.backend.running.values()
         for _ in range(count):

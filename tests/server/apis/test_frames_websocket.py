@@ -159,7 +159,7 @@ async def test_a_job_is_aborted_when_nobody_wants_it(how):
 
 async def test_a_reader_that_falls_behind_gets_merged_deltas_and_loses_nothing():
     async with serving("", hold=True) as server:
-        generation = await server.app.pipeline.accept({"messages": HELLO})
+        generation = await server.app.state.pipeline.accept({"messages": HELLO})
         frames = generation.batches()
         assert isinstance(*await anext(frames), Start)
         (receive,) = server.backend.running.values()

@@ -169,7 +169,7 @@ async def test_any_output_gives_valid_events_with_the_text_of_a_chat_completion(
             link.server.backend.script = FAMILY.ids("".join(rng.choices(pieces, k=7)) + rng.choice(["", END]))
             output = (await link.create(input="Hi", tools=[TOOL], top_logprobs=rng.choice([0, 1])))["output"]
             body = {"messages": [user("Hi")], "tools": [{"function": TOOL}]}
-            reply = await (await link.server.app.pipeline.accept(body)).reply()
+            reply = await (await link.server.app.state.pipeline.accept(body)).reply()
             texts = [(item["type"], part["text"]) for item in output for part in item.get("content", ())]
             joined = [
                 "".join(text for kind, text in texts if kind == due) for due in ("reasoning", "message")
@@ -327,7 +327,7 @@ async def test_what_is_held_without_store():
             body = {"input": "?", "previous_response_id": response["id"]}
             assert (await request(link.server, "POST", PATH, body))[0] == 400
         await link.socket.close()
-        await eventually(lambda: not link.server.app.turn_holders)
+        await eventually(lambda: not link.server.app.state.turn_budget.stores)
 
 
 async def test_an_engine_failure_is_never_a_finish():

@@ -64,7 +64,7 @@ def transport(request):
 @pytest.fixture(scope="module")
 def other_origin():
     """It serves examples/."""
-    handler = partial(SimpleHTTPRequestHandler, directory=Path(__file__).parents[2] / "examples")
+    handler = partial(SimpleHTTPRequestHandler, directory=Path(__file__).parents[3] / "examples")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"

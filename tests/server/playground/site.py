@@ -28,7 +28,7 @@ class Site:
         self.pipeline = scripted_pipeline("", family)
         self.pipeline.backend = self.backend
         self.app = App(**options)
-        self.app.pipeline = self.pipeline
+        self.app.state.pipeline = self.pipeline
         self._started = Future()
         self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), daemon=True)
 

@@ -63,7 +63,7 @@ def test_failures_are_request_errors_with_codes(run, site):
 
     assert code_of("client.stream({ messages: [] })") == "invalid_request"
     assert code_of("client.resume('nothing')") == "stream_not_found"
-    site.app.pipeline = None
+    site.app.state.pipeline = None
     assert code_of("client.stream(request)") == "not_ready"
 
 
@@ -73,7 +73,7 @@ def test_a_copy_of_the_client_is_told_the_url(run, site):
 
 
 def test_the_manuals_example_runs(page, site, other_origin):
-    manual = (Path(__file__).parents[2] / "docs/playground.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/playground.md").read_text()
     script = re.search(r"```js\n(.*?)```", manual, re.DOTALL)[1].replace("http://127.0.0.1:8000/", site.url)
     page.goto(other_origin)
     page.set_content(f'<p></p><script type="module">{script}</script>')

@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from streamsvc.server.access import Access
-from streamsvc.server.apis.frames.resumable import Bounds
+from streamsvc.server.stream_store import StreamLimits
 from tests.server.playground.site import END
 
 LABELS = {"websocket": "WebSocket", "sse": "SSE"}
@@ -154,7 +154,7 @@ def test_over_sse_an_answer_outlives_a_reload_and_a_dropped_connection(page, sit
 
 
 def test_a_stream_that_expired_while_the_page_was_away_is_reported(page, start_site):
-    site = start_site(bounds=Bounds(kept_seconds=0))
+    site = start_site(stream_limits=StreamLimits(kept_seconds=0))
     visit(page, site.url, "sse")
     send(page)
     site.say("One")
@@ -253,10 +253,10 @@ def test_a_key_is_asked_for_and_kept_out_of_urls(page, start_site, transport):
 
 
 def test_the_page_waits_for_a_model_that_is_loading(page, site):
-    site.app.pipeline = None
+    site.app.state.pipeline = None
     visit(page, site.url)
     expect(page.get_by_role("status")).to_have_text("Loading the model…")
-    site.app.pipeline = site.pipeline
+    site.app.state.pipeline = site.pipeline
     expect(page.get_by_role("status")).to_have_text("tiny")
     expect(page.locator("#tokens mark").first).to_be_visible()
 

@@ -17,7 +17,7 @@ async def test_health():
     async with serving() as server:
         assert await request(server, "GET", "/health?x=1") == (200, {"status": "ok", "model": "tiny"})
         assert await request(server, "HEAD", "/health") == (200, None)
-        server.app.pipeline = None
+        server.app.state.pipeline = None
         assert (await request(server, "GET", "/health"))[0] == 503
 
 

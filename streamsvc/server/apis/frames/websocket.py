@@ -2,95 +2,93 @@
 
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from websockets.asyncio.server import ServerConnection
 
 from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.frames import Done, Error, Frame
+from streamsvc.protocol.frames import Error
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import well_formed
-from streamsvc.server.transport.http import Head
-from streamsvc.server.transport.websocket import Session, bad_frame
-from streamsvc.server.turn_store import accept_chained
-
-if TYPE_CHECKING:
-    from streamsvc.server.app import App
+from streamsvc.server.apis.frames.translation import FramesTranslation
+from streamsvc.server.apis.interface import WebSocketContext, WebSocketSession
+from streamsvc.server.transport.websocket import WebSocket, invalid_frame
 
 
 @dataclass
-class _Open:
-    """A request that has not had its last frame."""
+class _OpenRequest:
+    """A request whose last frame has not been sent."""
 
     generation: Generation | None = None  # None while its prompt is being encoded
     cancelled: bool = False
 
 
-class FrameSession(Session):
-    def __init__(self, app: "App", head: Head, socket: ServerConnection) -> None:
-        super().__init__(app, head, socket)
-        self._open: dict[str, _Open] = {}
+class FramesSession(WebSocketSession):
+    def __init__(self, socket: WebSocket, context: WebSocketContext) -> None:
+        super().__init__(socket, context)
+        self._open: dict[str, _OpenRequest] = {}
 
-    async def _handle(self, data: str | bytes) -> None:
+    async def handle(self, message: str | bytes) -> None:
         id = None
         try:
-            frame = self._decode(data)
-            id = _id_of(frame)
-            match frame.pop("type", None):
-                case "generate" if id is not None:
-                    self._generate(id, frame)
-                case "cancel" if id is not None:
-                    self._cancel(id)
-                case "generate" | "cancel":
-                    raise bad_frame(
-                        f"the frame needs an `id`: a string of up to {limits.ID_LENGTH} characters"
-                    )
-                case _:
-                    raise bad_frame('the frame\'s `type` must be "generate" or "cancel"')
+            frame = self.socket.decode(message)
+            id = _take_id(frame)
+            kind = frame.pop("type", None)
+            if kind not in ("generate", "cancel"):
+                raise invalid_frame('the frame\'s `type` must be "generate" or "cancel"')
+            if id is None:
+                raise invalid_frame(
+                    f"the frame needs an `id`: a string of up to {limits.ID_LENGTH} characters"
+                )
+            if kind == "generate":
+                self._start(id, frame)
+            else:
+                self._cancel(id)
         except RequestError as error:
-            self._app.trace(self._head, id or "").failed(error.code)
-            # Under a running request's id, this would read as that request's end.
-            await self._send(Error(None if id in self._open else id, 0, error.code, error.message))
+            self.context.for_request(id).trace.failed(error.code)
+            # Under a running request's id, the client would take this error for that request's end.
+            reply_id = None if id in self._open else id
+            await self.socket.send(Error(reply_id, 0, error.code, error.message))
 
-    def _generate(self, id: str, body: Json) -> None:
+    def _start(self, id: str, body: Json) -> None:
         if id in self._open:
             raise RequestError(f"a request with the id {id!r} is still running", code="duplicate_id")
-        # An ended request keeps its task until a stalled client has taken the last frame.
-        if len(self._open) >= (most := limits.REQUESTS_A_CONNECTION) or len(self._tasks) >= 2 * most:
-            raise RequestError(f"a connection takes {most:,} requests at once", code="too_many_requests")
-        self._open[id] = _Open()
-        self._spawn(self._stream(id, body))
+        # Tasks are limited too, since an ended request keeps its task until a stalled client reads on.
+        limit = limits.REQUESTS_A_CONNECTION
+        if len(self._open) >= limit or self.socket.task_count >= 2 * limit:
+            raise RequestError(f"a connection takes {limit:,} requests at once", code="too_many_requests")
+        self._open[id] = _OpenRequest()
+        self.socket.start_task(self._run(id, body))
 
     def _cancel(self, id: str) -> None:
-        if request := self._open.get(id):  # otherwise it has just ended, which is no fault of the client's
-            request.cancelled = True
-            if request.generation:
-                request.generation.cancel()
+        request = self._open.get(id)
+        if request is None:  # it has just ended, which is no fault of the client's
+            return
+        request.cancelled = True
+        if request.generation:
+            request.generation.cancel()
 
-    async def _stream(self, id: str, body: Json) -> None:
-        request, trace = self._open[id], self._app.trace(self._head, id)
-        last: Frame | Error
+    async def _run(self, id: str, body: Json) -> None:
+        """The id is released just before the last frame is sent, so the client may reuse it at once."""
+        request = self._open[id]
+        context = self.context.for_request(id)
         try:
-            pipeline = self._app.ready_pipeline()
-            request.generation = generation = await accept_chained(pipeline, self._turns, body, id, trace)
+            translation = await FramesTranslation.accept(context, body, id)
+            request.generation = translation.generation
             if request.cancelled:
-                generation.cancel()
-            async with aclosing(generation.batches(self._send_now)) as batches:
-                async for batch in batches:
-                    for last in batch:
-                        if not isinstance(last, Done):
-                            await self._send(last)
-            if generation.error:
-                last = generation.error_frame()
+                translation.generation.cancel()
+            async with aclosing(translation.stream(self.socket.encode, self.socket.write_now)) as batches:
+                async for data in batches:
+                    if translation.ended:
+                        del self._open[id]
+                    await self.socket.write(data)
         except Exception as failure:
-            error = trace.refusal(failure)
-            last = Error(id, 0, error.code, error.message)
-        del self._open[id]  # first, so that the client may use the id again as soon as it sees the end
-        await self._send(last)
+            error = context.trace.record_failure(failure)
+            self._open.pop(id, None)
+            await self.socket.send(Error(id, 0, error.code, error.message))
 
 
-def _id_of(frame: Json) -> str | None:
+def _take_id(frame: Json) -> str | None:
     id = frame.pop("id", None)
-    return well_formed(id) if isinstance(id, str) and len(id) <= limits.ID_LENGTH else None
+    if isinstance(id, str) and len(id) <= limits.ID_LENGTH:
+        return str(well_formed(id))
+    return None

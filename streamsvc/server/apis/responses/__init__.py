@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as a translation of our request and frames."""
+"""OpenAI's Responses API, over HTTP and over a WebSocket. Start at `translation.py`."""

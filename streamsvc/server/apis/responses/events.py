@@ -1,11 +1,14 @@
-"""Frames, as the events of one response. An item opens at its first delta, and closes at another's."""
+"""Translates frames into the events of one response, and builds the response object along the way.
+
+A response's output is a list of items: reasoning, messages and function calls. An item opens at its first
+delta, and closes when another opens or the response ends.
+"""
 
 import secrets
 import time
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, count
+from itertools import count
 from typing import Literal
 
 from streamsvc.protocol.errors import RequestError
@@ -22,54 +25,73 @@ from streamsvc.protocol.frames import (
     Usage,
 )
 from streamsvc.protocol.request import Json, Request
-from streamsvc.server.apis.chat_completions import token_logprobs
-from streamsvc.server.apis.responses.request import Create
+from streamsvc.server.apis.responses.logprobs import PendingLogprobs
+from streamsvc.server.apis.responses.request import ResponseRequest
 
-_Kind = Literal["reasoning", "message", "function_call"]
+_ItemKind = Literal["reasoning", "message", "function_call"]
 
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
-_STREAMS = {
+_TEXT_TYPES = {  # each kind's text streams as `response.TYPE.delta` and `response.TYPE.done`
     "reasoning": "reasoning_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
 }
-_INCOMPLETE = {"length": "max_output_tokens", "cancelled": "interrupted"}
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "cancelled": "interrupted"}  # by finish reason
 
 
 @dataclass
-class _Item:
-    kind: _Kind
-    head: Json
-    place: Json  # how its events point to it
-    texts: list[str] = field(default_factory=list)
+class _OutputItem:
+    kind: _ItemKind
+    fields: Json  # those that are known when it opens
+    location: Json  # the fields by which an event points to it
+    deltas: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
 
-    def part(self) -> Json:
-        part = {"type": _STREAMS[self.kind], "text": "".join(self.texts)}
-        return part | {"annotations": [], "logprobs": [*self.logprobs]} if self.kind == "message" else part
+    @property
+    def text(self) -> str:
+        return "".join(self.deltas)
 
-    def whole(self, status: str) -> Json:
+    def content_part(self) -> Json:
+        part: Json = {"type": _TEXT_TYPES[self.kind], "text": self.text}
+        if self.kind == "message":
+            part |= {"annotations": [], "logprobs": list(self.logprobs)}
+        return part
+
+    def to_json(self, status: str) -> Json:
         if self.kind == "function_call":
-            return self.head | {"status": status, "arguments": "".join(self.texts)}
-        return self.head | {"status": status, "content": [self.part()] if self.texts else []}
+            return self.fields | {"status": status, "arguments": self.text}
+        return self.fields | {"status": status, "content": [self.content_part()] if self.deltas else []}
 
 
-class Events:
-    def __init__(self, id: str, model: str, request: Request, create: Create, lane: str | None) -> None:
-        self.output: list[Json] = []
-        self.response: Json = create.echo() | {"id": id, "object": "response", "created_at": int(time.time())}
-        self.response |= {"model": model, "parallel_tool_calls": request.parallel_tool_calls}
-        self.response |= {"temperature": request.temperature, "top_p": request.top_p}
-        self.response |= dict.fromkeys(("error", "incomplete_details", "usage"))
-        self._lane, self._numbers = {"stream_id": lane} if lane else {}, count()
-        self._members = create.tools.members
-        self._open: _Item | None = None
-        self._logprobs: list[Json] = []  # they wait for the delta that has their text
+class ResponseEvents:
+    def __init__(
+        self, id: str, model: str, chat_request: Request, request: ResponseRequest, lane: str | None
+    ) -> None:
+        self.output: list[Json] = []  # the closed items
+        self.error: RequestError | None = None
+        self.response: Json = request.echoed_fields() | {
+            "id": id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "parallel_tool_calls": chat_request.parallel_tool_calls,
+            "temperature": chat_request.temperature,
+            "top_p": chat_request.top_p,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+        self._tools = request.tools
+        self._lane_field = {"stream_id": lane} if lane else {}
+        self._sequence_numbers = count()
+        self._open_item: _OutputItem | None = None
+        self._logprobs = PendingLogprobs()
 
-    def of(self, frames: list[Frame]) -> Iterator[Json]:
-        match frames:
-            case [*_, Done(finish_reason="cancelled")]:  # an interrupt discards the item that it cuts
-                self._open, frames = None, [frame for frame in frames if isinstance(frame, Start | Done)]
+    def translate(self, frames: list[Frame]) -> Iterator[Json]:
+        if frames and isinstance(frames[-1], Done) and frames[-1].finish_reason == "cancelled":
+            # An interrupt discards the item that it cuts short.
+            self._open_item = None
+            frames = [frame for frame in frames if isinstance(frame, Start | Done)]
         for frame in frames:
             match frame:
                 case Content(text=text):
@@ -79,85 +101,80 @@ class Events:
                 case ToolArgs(text=text):
                     yield from self._delta("function_call", text)
                 case ToolCall(call_id=id, name=name):
-                    yield from self._begin(
-                        "function_call", call_id=id, **self._members.get(name, {"name": name})
-                    )
+                    yield from self._open("function_call", call_id=id, **self._tools.name_fields(name))
                 case ToolEnd():
-                    yield from self._close(whole=True)
+                    yield from self._close("completed")
                 case Logprobs(tokens=tokens):
-                    self._logprobs += token_logprobs(tokens)
+                    self._logprobs.add(tokens)
                 case Start():
-                    yield self._state("created", "in_progress")
-                    yield self._state("in_progress")
+                    yield self._status_event("created", status="in_progress")
+                    yield self._status_event("in_progress", status="in_progress")
                 case Done(finish_reason=reason, usage=usage):
-                    yield from self._end(reason, usage)
+                    yield from self._finish(reason, usage)
 
     def failed(self, error: RequestError) -> Json:
-        """Clients know few codes here, so ours is in the message."""
+        """The SDKs accept only a few codes here, so ours goes in the message."""
+        self.error = error
         self.response["error"] = {"code": "server_error", "message": f"{error.code}: {error.message}"}
-        return self._state("failed")
+        return self._status_event("failed", status="failed")
 
     def event(self, name: str, /, **fields: object) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields, **self._lane}
+        number = next(self._sequence_numbers)
+        return {"type": f"response.{name}", "sequence_number": number, **fields, **self._lane_field}
 
-    def _state(self, name: str, status: str | None = None) -> Json:
-        self.response |= {"status": status or name, "output": [*self.output]}
+    def _status_event(self, name: str, *, status: str) -> Json:
+        self.response |= {"status": status, "output": list(self.output)}
         return self.event(name, response=dict(self.response))
 
-    def _delta(self, kind: _Kind, text: str, **head: object) -> Iterator[Json]:
-        if self._open is None or self._open.kind != kind:
-            yield from self._begin(kind, **head)
-        item = self._open
+    def _delta(self, kind: _ItemKind, text: str, **item_fields: object) -> Iterator[Json]:
+        if self._open_item is None or self._open_item.kind != kind:
+            yield from self._open(kind, **item_fields)
+        item = self._open_item
         assert item
-        scored = {"logprobs": self._tokens_of(text, first=not item.texts)} if kind == "message" else {}
-        item.texts.append(text)
-        item.logprobs += scored.get("logprobs", ())
-        yield self.event(f"{_STREAMS[kind]}.delta", **item.place, delta=text, **scored)
+        event = self.event(f"{_TEXT_TYPES[kind]}.delta", **item.location, delta=text)
+        if kind == "message":
+            event["logprobs"] = self._logprobs.take(text, starts_item=not item.deltas)
+            item.logprobs += event["logprobs"]
+        item.deltas.append(text)
+        yield event
 
-    def _tokens_of(self, text: str, *, first: bool) -> list[Json]:
-        """Among those that wait are the tokens of reasoning, markers and calls, before it and after."""
-        waiting, spelt = self._logprobs, text.encode()
-        if not waiting:
-            return []
-        data = b"".join(bytes(token["bytes"]) for token in waiting)
-        at = data.rfind(spelt) if first else data.find(spelt)
-        start, end = (at * first, at + len(spelt)) if at >= 0 else (0, len(data))
-        ends = list(accumulate(len(token["bytes"]) for token in waiting))
-        low, high = bisect_right(ends, start), bisect_left(ends, end) + 1
-        self._logprobs = waiting[high:]
-        return waiting[low:high]
-
-    def _begin(self, kind: _Kind, **head: object) -> Iterator[Json]:
+    def _open(self, kind: _ItemKind, **item_fields: object) -> Iterator[Json]:
         yield from self._close()
-        id, index = f"{_ID_PREFIXES[kind]}_{secrets.token_hex(12)}", len(self.output)
-        self._open = item = _Item(
-            kind, {"type": kind, "id": id, **head}, {"item_id": id, "output_index": index}
+        id = f"{_ID_PREFIXES[kind]}_{secrets.token_hex(12)}"
+        index = len(self.output)
+        item = _OutputItem(
+            kind,
+            fields={"type": kind, "id": id, **item_fields},
+            location={"item_id": id, "output_index": index},
         )
-        yield self.event("output_item.added", output_index=index, item=item.whole("in_progress"))
+        self._open_item = item
+        yield self.event("output_item.added", output_index=index, item=item.to_json("in_progress"))
         if kind != "function_call":
-            item.place["content_index"] = 0
-            yield self.event("content_part.added", **item.place, part=item.part())
+            item.location["content_index"] = 0
+            yield self.event("content_part.added", **item.location, part=item.content_part())
 
-    def _close(self, *, whole: bool | None = None) -> Iterator[Json]:
-        """Unless `whole` says, text is whole and a call is not: it has had no `ToolEnd`."""
-        if (item := self._open) is None:
+    def _close(self, status: str | None = None) -> Iterator[Json]:
+        """With no `status`, text is complete, and a call is not, since it has had no `ToolEnd`."""
+        item = self._open_item
+        if item is None:
             return
-        self._open, done, is_call = None, f"{_STREAMS[item.kind]}.done", item.kind == "function_call"
-        self.output.append(
-            closed := item.whole("completed" if (not is_call if whole is None else whole) else "incomplete")
-        )
-        if is_call:
-            yield self.event(done, **item.place, name=closed["name"], arguments=closed["arguments"])
-        else:
-            part = item.part()
-            yield self.event(
-                done, **item.place, **{name: part[name] for name in part.keys() & {"text", "logprobs"}}
-            )
-            yield self.event("content_part.done", **item.place, part=part)
-        yield self.event("output_item.done", output_index=item.place["output_index"], item=closed)
+        self._open_item = None
+        if status is None:
+            status = "incomplete" if item.kind == "function_call" else "completed"
+        closed = item.to_json(status)
+        self.output.append(closed)
 
-    def _end(self, reason: str, usage: Usage) -> Iterator[Json]:
-        yield from self._close(whole=False if reason == "length" else None)
+        text_done = f"{_TEXT_TYPES[item.kind]}.done"
+        if item.kind == "function_call":
+            yield self.event(text_done, **item.location, name=closed["name"], arguments=item.text)
+        else:
+            logprobs_field = {"logprobs": item.logprobs} if item.kind == "message" else {}
+            yield self.event(text_done, **item.location, text=item.text, **logprobs_field)
+            yield self.event("content_part.done", **item.location, part=item.content_part())
+        yield self.event("output_item.done", output_index=item.location["output_index"], item=closed)
+
+    def _finish(self, reason: str, usage: Usage) -> Iterator[Json]:
+        yield from self._close("incomplete" if reason == "length" else None)
         self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -165,6 +182,8 @@ class Events:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        if reason in _INCOMPLETE:
-            self.response["incomplete_details"] = {"reason": _INCOMPLETE[reason]}
-        yield self._state("incomplete" if reason in _INCOMPLETE else "completed")
+        if reason in _INCOMPLETE_REASONS:
+            self.response["incomplete_details"] = {"reason": _INCOMPLETE_REASONS[reason]}
+            yield self._status_event("incomplete", status="incomplete")
+        else:
+            yield self._status_event("completed", status="completed")

@@ -1,4 +1,4 @@
-"""Items, as chat messages. The items of one reply become one message."""
+"""Translates the Responses API's items into chat messages. The items of one reply become one message."""
 
 from typing import Any, Literal
 
@@ -6,70 +6,75 @@ from msgspec import Struct
 
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, Part, checked, text_of
-from streamsvc.server.apis.responses.tools import qualified
+from streamsvc.server.apis.responses.tools import qualified_name
 
 
-class _Message(Struct):
+class _MessageItem(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[str | Part]
 
 
-class _Reasoning(Struct):
-    content: list[Part] | None = None  # a summary, or another provider's encrypted text, is not the model's
+class _ReasoningItem(Struct):
+    # Only `content` is read: a summary, or another provider's encrypted text, is not this model's reasoning.
+    content: list[Part] | None = None
 
 
-class _Call(Struct):
+class _FunctionCallItem(Struct):
     call_id: str
     name: str
     arguments: Any = None
     namespace: str | None = None
 
 
-class _Result(Struct):
+class _FunctionOutputItem(Struct):
     call_id: str
     output: str | list[str | Part]
 
 
 def messages_of(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
-    previous = None
-
-    def reply(*, apart: bool = False) -> Json:
-        if apart or not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
+    previous_kind = None
     for index, item in enumerate(items):
         where = f"input[{index}]"
-        match kind := item.get("type") or "message":
+        kind = item.get("type") or "message"
+        match kind:
             case "message":
-                message = checked(item, _Message, where)
+                message = checked(item, _MessageItem, where)
                 text = text_of(message.content, where)
-                if message.role == "assistant":
-                    _add(reply(apart=previous == kind), "content", text)
+                if message.role == "assistant" and previous_kind != "message":
+                    _append_text(_current_reply(messages), "content", text)
                 else:
                     messages.append({"role": message.role, "content": text})
             case "reasoning":
-                if text := text_of(checked(item, _Reasoning, where).content or "", where):
-                    _add(reply(), "reasoning_content", text)
+                reasoning = checked(item, _ReasoningItem, where)
+                if text := text_of(reasoning.content or "", where):
+                    _append_text(_current_reply(messages), "reasoning_content", text)
             case "function_call":
-                call = checked(item, _Call, where)
-                function = {"name": qualified(call.name, call.namespace), "arguments": call.arguments}
-                made = {"id": call.call_id, "type": "function", "function": function}
-                reply().setdefault("tool_calls", []).append(made)
+                call = checked(item, _FunctionCallItem, where)
+                function = {"name": qualified_name(call.name, call.namespace), "arguments": call.arguments}
+                tool_calls = _current_reply(messages).setdefault("tool_calls", [])
+                tool_calls.append({"id": call.call_id, "type": "function", "function": function})
             case "function_call_output":
-                result = checked(item, _Result, where)
+                result = checked(item, _FunctionOutputItem, where)
                 text = text_of(result.output, where)
                 messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
             case _:
                 advice = "; send the item itself" if kind == "item_reference" else ""
                 problem = f"{where} has the type {str(kind)[:60]!r}, which is not supported{advice}"
                 raise RequestError(problem, code="unsupported_content", param=where)
-        previous = kind
+        previous_kind = kind
     return messages
 
 
-def _add(message: Json, field: str, text: str) -> None:
-    before = message.get(field, "")
-    run_together = before[-1:].strip() and text[:1].strip()
-    message[field] = before + "\n\n" * bool(run_together) + text
+def _current_reply(messages: list[Json]) -> Json:
+    """The assistant message that `messages` ends with, which is added if need be."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def _append_text(message: Json, field: str, text: str) -> None:
+    earlier = message.get(field, "")
+    would_run_together = earlier[-1:].strip() and text[:1].strip()
+    separator = "\n\n" if would_run_together else ""
+    message[field] = earlier + separator + text

@@ -1,4 +1,4 @@
-"""The body that creates a response, as our request. Fields that both have pass through."""
+"""Translates the body that creates a response into our chat request. Fields that both have pass through."""
 
 from typing import Annotated, Any
 
@@ -7,83 +7,96 @@ from msgspec import Meta, Struct, field
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, checked, given_fields
 from streamsvc.server.apis.responses.items import messages_of
-from streamsvc.server.apis.responses.tools import Tools
+from streamsvc.server.apis.responses.tools import ResponseTools
 
-_LACKING = "background", "conversation", "prompt", "moderation", "messages"
+_UNSUPPORTED_FIELDS = ("background", "conversation", "prompt", "moderation", "messages")
 
 
-class _Text(Struct, frozen=True):
+class _TextOptions(Struct, frozen=True):
     format: Json | None = None
     verbosity: str | None = None
 
 
-class _Fields(Struct, frozen=True):
+class ResponseFields(Struct, frozen=True):
+    """The fields that our chat request lacks, or spells differently."""
+
     input: str | list[Json] = []
     instructions: str = ""
     previous_response_id: str | None = None
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
-    text: _Text = field(default_factory=_Text)
+    text: _TextOptions = field(default_factory=_TextOptions)
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     include: list[str] = []
     metadata: dict[str, str] = {}
     store: bool = True
-    generate: bool = True
+    generate: bool = True  # False asks for a warm-up, which only fills the prefix cache
 
 
-class Create:
+class ResponseRequest:
     def __init__(self, body: Any) -> None:
         given = given_fields(body)
-        for name in filter(given.get, _LACKING):
-            advice = "; this route takes `input`" if name == "messages" else ""
-            raise RequestError(f"`{name}` is not supported{advice}", code="unsupported_parameter", param=name)
-        self.fields = fields = checked(given, _Fields, strict=False)
-        self._rest = {name: value for name, value in given.items() if name not in _Fields.__struct_fields__}
-        self.tools = Tools(fields.tools)
-        self.input = messages_of(
-            [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
-        )
-        if fields.generate and not (self.input or fields.previous_response_id or fields.instructions):
+        _refuse_unsupported(given)
+        fields = checked(given, ResponseFields, strict=False)
+        self.fields = fields
+        self.tools = ResponseTools(fields.tools)
+        self._passed_through = {
+            name: value for name, value in given.items() if name not in ResponseFields.__struct_fields__
+        }
+        items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
+        self.input_messages = messages_of(items)
+        if fields.generate and not (
+            self.input_messages or fields.previous_response_id or fields.instructions
+        ):
             raise RequestError("the request has no `input`", param="input")
 
-    def messages(self, inherited: list[Json]) -> list[Json]:
-        instructions = {"role": "system", "content": self.fields.instructions}
-        return [instructions] * bool(self.fields.instructions) + inherited + self.input
-
-    def request(self, messages: list[Json]) -> Json:
-        fields, format = self.fields, self.fields.text.format
-        if format and format.get("type") == "json_schema":
-            format = {"type": "json_schema", "json_schema": format}
-        ours = {
+    def to_chat_request(self, earlier_messages: list[Json]) -> Json:
+        fields = self.fields
+        messages = earlier_messages + self.input_messages
+        if fields.instructions:
+            messages.insert(0, {"role": "system", "content": fields.instructions})
+        response_format = fields.text.format
+        if response_format and response_format.get("type") == "json_schema":
+            response_format = {"type": "json_schema", "json_schema": response_format}
+        includes_logprobs = "message.output_text.logprobs" in fields.include
+        translated = {
             "tools": self.tools.functions,
-            "tool_choice": self.tools.choice(fields.tool_choice),
-            "response_format": format,
+            "tool_choice": self.tools.chat_choice(fields.tool_choice),
+            "response_format": response_format,
             "verbosity": fields.text.verbosity,
             "max_tokens": fields.max_output_tokens,
-            "logprobs": "message.output_text.logprobs" in fields.include
-            or bool(self._rest.get("top_logprobs")),
+            "logprobs": includes_logprobs or bool(self._passed_through.get("top_logprobs")),
         }
-        if not fields.generate:  # an engine fills its cache by making a token, and some templates need a user
-            ours["max_tokens"] = 1
-            if all(message["role"] != "user" for message in messages):
-                messages = [*messages, {"role": "user", "content": ""}]
-        return self._rest | {name: value for name, value in ours.items() if value} | {"messages": messages}
+        if not fields.generate:
+            translated["max_tokens"] = 1  # an engine fills its cache only by making a token
+            if all(message["role"] != "user" for message in messages):  # some templates need a user message
+                messages.append({"role": "user", "content": ""})
+        given = {name: value for name, value in translated.items() if value}
+        return self._passed_through | given | {"messages": messages}
 
-    def echo(self) -> Json:
-        """What a response repeats of its request."""
-        fields, choice = self.fields, self.fields.tool_choice
-        format = fields.text.format or {"type": "text"}
-        if format.get("type") == "json_schema":  # clients' types need what we can do without
-            format = {"name": "response"} | format
-        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            choice = {"mode": "auto"} | choice
+    def echoed_fields(self) -> Json:
+        """What a response repeats of its request. Defaults are filled in where the SDK's types need them."""
+        fields = self.fields
+        text_format = fields.text.format or {"type": "text"}
+        if text_format.get("type") == "json_schema":
+            text_format = {"name": "response"} | text_format
+        tool_choice = fields.tool_choice
+        if isinstance(tool_choice, dict) and tool_choice.get("type") == "allowed_tools":
+            tool_choice = {"mode": "auto"} | tool_choice
         return {
             "instructions": fields.instructions or None,
             "previous_response_id": fields.previous_response_id,
             "max_output_tokens": fields.max_output_tokens,
             "metadata": fields.metadata,
-            "text": {"format": format},
-            "tool_choice": choice,
+            "text": {"format": text_format},
+            "tool_choice": tool_choice,
             "tools": self.tools.used,
             "skipped_tools": self.tools.skipped,
         }
+
+
+def _refuse_unsupported(given: Json) -> None:
+    for name in _UNSUPPORTED_FIELDS:
+        if given.get(name):
+            advice = "; this route takes `input`" if name == "messages" else ""
+            raise RequestError(f"`{name}` is not supported{advice}", code="unsupported_parameter", param=name)

@@ -1,89 +1,102 @@
-"""One response of OpenAI's Responses API, over whichever transport."""
+"""One response of the Responses API: it joins the request's translation, the events and the stored turn."""
 
 import secrets
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from streamsvc.pipeline.core import Pipeline
 from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import Done, Frame, Start
 from streamsvc.protocol.request import Json
-from streamsvc.protocol.stored_turn import Past
-from streamsvc.server.apis.responses.events import Events
+from streamsvc.protocol.stored_turn import StoredTurn
+from streamsvc.server.apis.interface import RequestContext, Translation
+from streamsvc.server.apis.responses.events import ResponseEvents
 from streamsvc.server.apis.responses.items import messages_of
-from streamsvc.server.apis.responses.request import Create
-from streamsvc.server.monitor import Trace
-from streamsvc.server.turn_store import Turns
+from streamsvc.server.apis.responses.request import ResponseRequest
+from streamsvc.server.transport import sse
+from streamsvc.server.transport.http import Response, json_response
 
-_PARAMS = {"messages": "input", "response_format": "text.format", "verbosity": "text.verbosity"}
+# An error names the field of our request. These have another name in this API.
+_PARAM_NAMES = {"messages": "input", "response_format": "text.format", "verbosity": "text.verbosity"}
 
 
-class Exchange:
-    def __init__(self, create: Create, parent: Past | None, generation: Generation, events: Events) -> None:
-        self._fields, self._input, self._parent = create.fields, create.input, parent
-        self.generation, self.events, self.store = generation, events, create.fields.store
-        self.on_end: Callable[[Past], None] | None = None  # called before the last event is sent
+class ResponsesTranslation(Translation[Json]):
+    def __init__(
+        self,
+        context: RequestContext,
+        generation: Generation,
+        request: ResponseRequest,
+        previous: StoredTurn | None,
+        response_events: ResponseEvents,
+    ) -> None:
+        super().__init__(context, generation)
+        self.fields = request.fields
+        self.response_events = response_events
+        self._input_messages = request.input_messages
+        self._previous = previous
+        # Is given the finished turn before the last event is sent. A WebSocket session has its own rule.
+        self.store_turn: Callable[[StoredTurn], None] | None = None
+        if self.fields.store:
+            self.store_turn = partial(context.turns.add, generation.id)
 
     @classmethod
-    async def accept(
-        cls, pipeline: Pipeline, turns: Turns, body: Any, trace: Trace, lane: str | None = None
-    ) -> Self:
+    async def accept(cls, context: RequestContext, body: Any, lane: str | None = None) -> Self:
+        pipeline = context.server.ready_pipeline()
         pipeline.check_health()
-        create = await pipeline.in_turn(Create, body)
-        past = turns.find(create.fields.previous_response_id)
-        messages, id = create.messages(past.inherited if past else []), f"resp_{secrets.token_hex(24)}"
+        request = await pipeline.run_in_thread(ResponseRequest, body)
+        previous = context.turns.find(request.fields.previous_response_id)
+        id = f"resp_{secrets.token_hex(24)}"
         try:
-            generation = await pipeline.accept(create.request(messages), id, trace, past)
+            chat_request = request.to_chat_request(previous.inherited if previous else [])
+            generation = await pipeline.accept(chat_request, id, context.trace, previous)
         except RequestError as error:
-            error.param = _PARAMS.get(error.param or "", error.param)
+            error.param = _PARAM_NAMES.get(error.param or "", error.param)
             raise
-        return cls(create, past, generation, Events(id, pipeline.name, generation.request, create, lane))
+        response_events = ResponseEvents(id, pipeline.name, generation.request, request, lane)
+        return cls(context, generation, request, previous, response_events)
 
-    async def batches(
-        self, send: Callable[[list[Json]], bool] | None = None
-    ) -> AsyncGenerator[list[Json], None]:
-        """As `Generation.batches`, in events. One that fails ends with `response.failed`."""
-        shortcut = None if send is None else lambda frames: send(self._translate(frames))
-        async with aclosing(self.generation.batches(shortcut)) as batches:
-            async for frames in batches:
-                yield self._translate(frames)
-        if error := self.generation.error:
-            yield [self.events.failed(error)]
-
-    async def whole(self) -> Json:
-        async for _ in self.batches():
-            pass
-        if error := self.generation.error:
-            raise error
-        return self.events.response
-
-    def _translate(self, frames: list[Frame]) -> list[Json]:
+    def events(self, frames: list[Frame]) -> list[Json]:
         ended = isinstance(frames[-1], Done)
-        events = list(self.events.of(frames if self._fields.generate else _without_output(frames)))
-        if ended and self.on_end:
-            self.on_end(self._past())
+        if not self.fields.generate:
+            frames = _without_output(frames)
+        events = list(self.response_events.translate(frames))
+        if ended and self.store_turn:
+            self.store_turn(self._finished_turn())
         return events
 
-    def _past(self) -> Past:
-        if not self._fields.generate:
-            parent = self._parent or Past([])
-            return replace(parent, pending=parent.pending + self._input)
-        (reply,) = messages_of(self.events.output) or [{"role": "assistant", "content": ""}]
-        return replace(self.generation.past(reply), instructed=bool(self._fields.instructions))
+    def failure_event(self, error: RequestError) -> Json:
+        return self.response_events.failed(error)
+
+    def to_sse(self, event: Json) -> bytes:
+        return sse.event(event, event["type"])
+
+    async def respond(self) -> Response:
+        if self.generation.request.stream:
+            return await super().respond()
+        async for _ in self.stream(list):
+            pass
+        if self.response_events.error:
+            raise self.response_events.error
+        return json_response(self.response_events.response)
+
+    def _finished_turn(self) -> StoredTurn:
+        if not self.fields.generate:
+            previous = self._previous or StoredTurn([])
+            return replace(previous, pending=previous.pending + self._input_messages)
+        (reply,) = messages_of(self.response_events.output) or [{"role": "assistant", "content": ""}]
+        return replace(self.generation.stored_turn(reply), instructed=bool(self.fields.instructions))
 
 
 def _without_output(frames: list[Frame]) -> list[Frame]:
-    """A warm-up's one token is of no use."""
-    return [
-        replace(
-            frame, finish_reason="stop", usage=replace(frame.usage, completion_tokens=0, reasoning_tokens=0)
-        )
-        if isinstance(frame, Done)
-        else frame
-        for frame in frames
-        if isinstance(frame, Start | Done)
-    ]
+    """A warm-up (`generate: false`) makes one token, to fill the engine's cache. Its client sees none."""
+    kept: list[Frame] = []
+    for frame in frames:
+        if isinstance(frame, Start):
+            kept.append(frame)
+        elif isinstance(frame, Done):
+            usage = replace(frame.usage, completion_tokens=0, reasoning_tokens=0)
+            kept.append(replace(frame, finish_reason="stop", usage=usage))
+    return kept

@@ -1,0 +1,62 @@
+"""Builds what an engine needs from an encoded request: its ids, limits, sampling settings and grammar."""
+
+import secrets
+
+from streamsvc.backends.interface import Backend, Job, Sampling
+from streamsvc.chat.codec import Codec
+from streamsvc.chat.encoded_prompt import Prompt
+from streamsvc.protocol.errors import RequestError
+from streamsvc.protocol.request import Json, Request
+
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow float32 logits
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+
+def build_job(prompt: Prompt, codec: Codec, backend: Backend, sampling_defaults: Json) -> Job:
+    request = prompt.request
+    window = backend.max_model_len
+    room = window - len(prompt.ids)
+    if room < 1:
+        problem = (
+            f"the prompt has {len(prompt.ids)} tokens, and the window holds {window}, the reply included"
+        )
+        raise RequestError(problem, code="context_length_exceeded", param="messages")
+    _check_ids("messages", prompt.ids, backend.vocab_size)
+    _check_ids("logit_bias", list(request.logit_bias), backend.vocab_size)
+
+    wanted_tokens = request.max_tokens or request.max_completion_tokens or room
+    return Job(
+        prompt=prompt.ids,
+        max_tokens=min(wanted_tokens, room),
+        stop_ids=frozenset() if request.ignore_eos else codec.stop_ids,
+        sampling=_sampling(request, sampling_defaults, backend.vocab_size),
+        constraint=codec.constraint(prompt),
+        top_logprobs=request.top_logprobs if request.logprobs else None,
+        cache_salt=request.cache_salt,
+    )
+
+
+def _check_ids(param: str, ids: list[int], vocab_size: int) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        raise RequestError(f"`{param}` has a token id outside the model's {vocab_size}", param=param)
+
+
+def _sampling(request: Request, defaults: Json, vocab_size: int) -> Sampling:
+    settings = dict(defaults)
+    for name in _SAMPLING_FIELDS:
+        if getattr(request, name) is not None:
+            settings[name] = getattr(request, name)
+    if settings.get("temperature", 0) < _GREEDY_BELOW:
+        settings["temperature"] = 0.0
+    if not 0 < settings.get("top_k", 0) < vocab_size:
+        settings["top_k"] = 0
+    seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
+    return Sampling(**settings, logit_bias=request.logit_bias, seed=seed, seeded=request.seed is not None)
