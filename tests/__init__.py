@@ -1,3 +1,5 @@
+"""The tests. Their folders mirror the source."""
+
 import gc
 import os
 

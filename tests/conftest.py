@@ -1,3 +1,5 @@
+"""Fixtures that all tests share, and how tests are divided between processes."""
+
 import asyncio
 import inspect
 

@@ -100,8 +100,8 @@ class Generation:
                     frames += self._parser.finish(ending, output.cached_tokens, output.generated)
                     done = frames[-1]
                 if frames:
-                    self._frames_given += len(frames)
                     yield frames
+                    self._frames_given += len(frames)
                 if ending:
                     return
                 self._send_now = send_now
@@ -124,7 +124,7 @@ class Generation:
         self._end(error)
 
     def error_frame(self, error: RequestError) -> Error:
-        """An error, numbered to follow the frames so far."""
+        """An error, numbered to follow the frames that the reader has dealt with."""
         return Error(self.id, self._frames_given, error.code, error.message)
 
     def stored_turn(self, reply_message: Json) -> StoredTurn:

@@ -1,3 +1,5 @@
+"""Runs the targets of `tests/fuzz.py` on seeded input."""
+
 import copy
 import json
 import random

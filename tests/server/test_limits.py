@@ -1,3 +1,5 @@
+"""What a client may use, and what happens when it asks for more."""
+
 import asyncio
 import json
 import threading
@@ -5,13 +7,13 @@ import threading
 import httpx
 import msgspec
 import pytest
+from tokenizers import Tokenizer
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from loadtest.faults.bad_clients import Visitor
 from streamsvc import Client, RequestError
 from streamsvc.backends.interface import Output
-from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol import limits
 from streamsvc.protocol.frames import MSGPACK
 from streamsvc.server.app import App
@@ -62,14 +64,18 @@ async def test_messagepack_cannot_carry_nan_in():
 
 
 async def test_a_prompt_that_plainly_cannot_fit_is_not_all_tokenised(monkeypatch):
-    sizes, encode = [], StandIns._ids
+    sizes = []
+    encode = Tokenizer.encode_batch_fast
+
+    def recording_encode(tokenizer, texts, **options):
+        sizes.extend(map(len, texts))
+        return encode(tokenizer, texts, **options)
+
     async with serving() as server, Client(server.url) as client:
-        monkeypatch.setattr(
-            StandIns, "_ids", lambda self, text: sizes.append(len(text)) or encode(self, text)
-        )
+        monkeypatch.setattr(Tokenizer, "encode_batch_fast", recording_encode)
         with pytest.raises(RequestError, match=r"over \d+ tokens, and at most 4096 fit"):
             await client.chat([user("word " * 2_000_000)])
-    assert sum(sizes) < 100_000
+    assert 0 < sum(sizes) < 100_000
 
 
 async def test_a_full_queue_says_when_to_come_back():

@@ -1,16 +1,21 @@
+"""Our frames over SSE: `POST /v1/stream`, resumable streams, and requests from other origins."""
+
 import asyncio
 import json
 from contextlib import AsyncExitStack
 
 import pytest
+from transformers import AutoTokenizer
 from websockets.asyncio.client import connect
 
 from streamsvc import RequestError
 from streamsvc.backends.interface import Output
+from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from streamsvc.server.stream_store import StreamLimits
 from streamsvc.server.transport import http_connection
+from tests.families import Family
 from tests.server.serving import (
     HELLO,
     all_events,
@@ -169,11 +174,20 @@ async def test_cors(method, origin, status):
     assert (response.status_code, allowed) == (status, None if status == 403 else origin)
 
 
+def codec_with_token(folder, text):
+    """The tiny Qwen3's codec with one more ordinary token, and that token's id."""
+    tokenizer = AutoTokenizer.from_pretrained(Family("tiny-qwen3").folder)
+    tokenizer.add_tokens([text])
+    tokenizer.save_pretrained(folder)
+    return ModelFiles.find(folder).load_codec(CodecOptions()), tokenizer.convert_tokens_to_ids(text)
+
+
 @pytest.mark.parametrize("path", ["/v1/stream", "/v1/chat/completions", None])
-async def test_a_reader_that_stalls_gets_merged_deltas_and_loses_nothing(path):
+async def test_a_reader_that_stalls_gets_merged_deltas_and_loses_nothing(path, tmp_path):
     """None is the WebSocket. The output is far more than a socket's buffers hold."""
     piece, count = "x" * 50_000, 400
     async with serving("", hold=True) as server, AsyncExitStack() as stack:
+        server.app.state.pipeline.codec, long_token = codec_with_token(tmp_path, piece)
         if path:
             response = await stack.enter_async_context(
                 event_stream(server, "POST", path, BODY | {"stream": True})
@@ -184,11 +198,9 @@ async def test_a_reader_that_stalls_gets_merged_deltas_and_loses_nothing(path):
             await socket.send(generate())
             frames = (json.loads(message) async for message in socket)
         await anext(frames)
-        texts = server.app.state.pipeline.codec._marker_table.texts
-        stack.callback(texts.__setitem__, 70, texts[70])
-        texts[70], (receive,) = piece, server.backend.running.values()
+        (receive,) = server.backend.running.values()
         for _ in range(count):
-            receive(Output([70]))
+            receive(Output([long_token]))
         receive(Output([], "length"))
         deltas = []
         async for frame in frames:

@@ -1,3 +1,5 @@
+"""Our frames over the WebSocket at `/v1/stream`."""
+
 import asyncio
 import json
 

@@ -1,3 +1,5 @@
+"""A headless Chromium, and servers for it to visit."""
+
 import threading
 from contextlib import ExitStack
 from functools import partial

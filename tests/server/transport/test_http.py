@@ -1,3 +1,5 @@
+"""The HTTP layer: routing, methods, malformed requests and the port."""
+
 import asyncio
 import json
 

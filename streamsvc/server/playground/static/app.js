@@ -39,7 +39,7 @@ function setDraft(text) {
   prompt.refresh();
 }
 
-/** Not on a touch screen, where the keyboard would rise over the answer. */
+/** Focuses the message box, except on a touch screen, where the keyboard would cover the answer. */
 function focusDraft() {
   if (matchMedia("(pointer: coarse)").matches) return;
   draft.focus();
@@ -71,7 +71,7 @@ document.addEventListener("click", ({ target }) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  // These keys also end an IME's composition, which Safari tells of by the key code alone.
+  // These keys also end an IME's composition, which Safari reports only through the key code.
   if (event.isComposing || event.keyCode === 229) return;
   if (event.key === "Escape") conversation.stop();
   if (event.key === "Enter" && !event.shiftKey && event.target.matches("#draft, .result textarea")) {

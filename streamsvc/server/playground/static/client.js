@@ -1,7 +1,7 @@
 // The streamsvc client for browsers. It imports nothing, so this one file can be linked to or copied.
 
 const FRAME_TYPES = "start reasoning content tool_call tool_args tool_end logprobs done error".split(" ");
-const RECONNECT_FOR_MS = 30_000; // as long as the server goes on generating for nobody
+const RECONNECT_FOR_MS = 30_000; // the server cancels a stream that has had no reader for this long
 
 /** `code` is one of the server's, or "connection_failed". */
 export class RequestError extends Error {
@@ -59,7 +59,7 @@ export class Client {
       socket.onclose = () => resolve(false);
     });
     if (!opened) {
-      await this.model(); // browsers hide why a handshake failed, but a plain request is told
+      await this.model(); // browsers hide why a handshake failed, so a plain request finds the cause
       throw connectionFailed("the server answers, but the WebSocket was refused");
     }
     socket.onmessage = ({ data }) => inbox.put(JSON.parse(data));
@@ -84,7 +84,7 @@ export class Client {
     events.onerror = ({ data }) => {
       if (data) return; // the `error` frame, which shares its name with EventSource's own event
       if (events.readyState === EventSource.CONNECTING) deadline ??= setTimeout(lose, RECONNECT_FOR_MS);
-      // Refused, and EventSource hides why.
+      // The server refused the stream, and EventSource doesn't say why.
       else this.#send("GET", path).then((response) => response.body?.cancel()).then(lose, fail);
     };
     return {

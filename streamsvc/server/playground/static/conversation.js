@@ -81,7 +81,7 @@ export class Conversation extends EventTarget {
     this.#changed();
   }
 
-  /** A resumed stream has no stopwatch, since a replay's pace is not the model's. */
+  /** A resumed stream is not timed, since its replayed frames come faster than the model made them. */
   async #follow(reply, stream, time) {
     this.#stream = stream;
     try {

@@ -25,7 +25,7 @@ export function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** The server's messages are clauses. */
+/** Makes a sentence of one of the server's error messages, which have no capital or full stop. */
 export function sentence(clause) {
   return clause.replace(/^[a-z]/, (first) => first.toUpperCase()).replace(/(?<![.!?])$/, ".");
 }

@@ -5,7 +5,7 @@ import { load, save } from "./storage.js";
 
 const narrow = matchMedia("(max-width: 899px)"); // as in style.css
 
-/** Fires `change`. */
+/** Fires `change` when another view is shown. */
 export class Panel extends EventTarget {
   #buttons = document.querySelectorAll(".bar [aria-controls]");
 

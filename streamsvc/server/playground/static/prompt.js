@@ -41,7 +41,7 @@ function show(chips, summary, problem) {
   const list = $("#tokens");
   const atEnd = list.scrollHeight - list.clientHeight - list.scrollTop < 24;
   list.replaceChildren(element("div", "", ...chips));
-  if (atEnd) list.scrollTop = list.scrollHeight; // where the draft is
+  if (atEnd) list.scrollTop = list.scrollHeight; // the draft is at the end
   $("#token-count").textContent = summary;
   $("#prompt-problem").textContent = problem;
 }

@@ -19,7 +19,7 @@ const SAMPLE_TOOLS = [
   },
 ];
 
-/** Fires `change`. */
+/** Fires `change` when a setting is edited. */
 export class Settings extends EventTarget {
   #form = $("#settings");
   #fields = this.#form.elements;
@@ -31,7 +31,7 @@ export class Settings extends EventTarget {
     }
     if (this.#fields.apiKey.value) this.offerKey();
     this.#checkTools();
-    // On each field, since the transport's switch belongs to the form but sits outside it.
+    // The listener is on each field and not on the form, since the transport's switch sits outside it.
     for (const field of this.#fields) field.addEventListener("input", () => this.#changed());
     this.#form.addEventListener("submit", (event) => event.preventDefault());
     $("#sample-tools").addEventListener("click", () => this.useSampleTools());

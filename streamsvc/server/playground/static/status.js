@@ -1,4 +1,4 @@
-// The header's word on the server: the model's name, or why there is none.
+// The server's status in the page's header: the model's name, or why none is available.
 
 import { $, setText } from "./dom.js";
 

@@ -49,7 +49,7 @@ export class Transcript {
     return this.#views.get(turn);
   }
 
-  /** Distance from the end would not do alone, since new text adds to it as well. */
+  /** The distance from the end can't show by itself that the reader scrolled, since new text adds to it too. */
   #noteScrolling() {
     const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
     const left = scrollHeight - clientHeight - scrollTop;

@@ -52,7 +52,7 @@ function reasoningView(reply, node) {
     node.classList.toggle("live", thinking);
     setText($("summary", node), thinking ? "Thinking…" : label);
     setText($("p", node), reply.reasoning);
-    // Only as thinking starts and ends, so that between those the reader decides.
+    // The reasoning is opened when it starts and closed when it ends. In between, the reader's choice stays.
     if (thinking !== wasThinking) node.open = !hasAnswer(reply);
     wasThinking = thinking;
   }
