@@ -1,1 +1,5 @@
-"""Messages to ids, and ids to frames. No I/O and no tensors."""
+"""Turns messages into prompt ids, and generated ids into frames. It does no I/O and has no tensors.
+
+Start at `codec.py`, which puts one model's encoder (`prompt/`), grammar compiler (`grammar/`) and parser
+(`parsing/`) together.
+"""

@@ -1,4 +1,7 @@
-"""One model's prompt encoder and output parser, put together from its tokenizer and template."""
+"""One model's prompt encoder, grammar compiler and output parser, built from its tokenizer and template.
+
+`ModelFiles.load_codec` builds a `Codec` at load, and the pipeline calls it for each request.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +12,9 @@ from streamsvc.chat.grammar.compiler import GrammarCompiler
 from streamsvc.chat.parsing.marker_table import MarkerTable
 from streamsvc.chat.parsing.parser import Parser
 from streamsvc.chat.prompt.encoder import Encoder
-from streamsvc.chat.prompt.probing import probe
+from streamsvc.chat.prompt.probing import probe_repairs
+from streamsvc.chat.prompt.reference_check import check_against_reference
+from streamsvc.chat.prompt.repairs import Repairs
 from streamsvc.chat.template.rendering import Template
 from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.chat.vocabulary import Vocabulary
@@ -19,7 +24,11 @@ from streamsvc.protocol.stored_turn import StoredTurn
 
 
 class Codec:
-    """`tokenizer` is one of transformers'. `sources` has the templates `default` and maybe `tool_use`."""
+    """`tokenizer` is a transformers tokenizer.
+
+    `sources` has the source of each chat template by name: `default`, and `tool_use` if the model has a
+    separate one for requests with tools.
+    """
 
     def __init__(
         self,
@@ -30,42 +39,56 @@ class Codec:
         format: str | None = None,
         reasoning_in_content: bool = False,
     ) -> None:
-        self.vocabulary = vocabulary = Vocabulary(tokenizer.backend_tokenizer)
-        named = detection.named_format(format, vocabulary) if format else None
-        stand_ins = StandIns(tokenizer.backend_tokenizer, vocabulary.control)
+        self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        named_format = detection.named_format(format, self.vocabulary) if format else None
+        stand_ins = StandIns(tokenizer.backend_tokenizer, self.vocabulary.control)
 
-        def checked(source: str) -> Template:
+        def load_template(source: str) -> Template:
             template = Template(source, stand_ins, tokenizer.special_tokens_map)
-            detection.check_against_reference(template, vocabulary, tokenizer)
+            check_against_reference(template, self.vocabulary, tokenizer)
             return template
 
-        chat = checked(sources["default"])
-        tool_use = checked(sources["tool_use"]) if "tool_use" in sources else chat
-        repairs = probe(tool_use, with_tools=True)
-        if named:
-            self.format, reads_calls = named, named.call is not None
-        else:
-            self.format, reads_calls = detection.detect_format(tool_use, repairs, vocabulary)
+        chat_template = load_template(sources["default"])
+        tool_template = load_template(sources["tool_use"]) if "tool_use" in sources else chat_template
+        chat_repairs = probe_repairs(chat_template, with_tools=False)
+        tool_repairs = probe_repairs(tool_template, with_tools=True)
 
-        self._marker_table = marker_table = MarkerTable(
-            vocabulary, self.format, {*stop_ids, *detection.end_of_turn(chat, self.format)}
-        )
-        self.stop_ids, self._grammar_compiler = (
-            marker_table.stop_ids,
-            GrammarCompiler(marker_table, self.format.grammar),
-        )
-        options = {"reads_calls": reads_calls, "reasoning_in_content": reasoning_in_content}
-        self._chat = Encoder(chat, probe(chat, with_tools=False), marker_table, self.format, **options)
-        self._tool_use = Encoder(tool_use, repairs, marker_table, self.format, **options)
+        detected = named_format or detection.detect_format(tool_template, tool_repairs, self.vocabulary)
+        self.format = detected.format
+        end_of_turn_ids = detection.end_of_turn_ids(chat_template, self.format)
+        self._marker_table = MarkerTable(self.vocabulary, self.format, {*stop_ids, *end_of_turn_ids})
+        self.stop_ids = self._marker_table.stop_ids
+        self._grammar_compiler = GrammarCompiler(self._marker_table, self.format.grammar)
 
-    def encode(self, request: Request, most: int | None = None, past: StoredTurn | None = None) -> Prompt:
-        return (self._tool_use if request.tools else self._chat).encode(request, most, past)
+        def build_encoder(template: Template, repairs: Repairs) -> Encoder:
+            return Encoder(
+                template,
+                repairs,
+                self._marker_table,
+                self.format,
+                parses_calls=detected.parses_calls,
+                reasoning_in_content=reasoning_in_content,
+            )
+
+        self._chat_encoder = build_encoder(chat_template, chat_repairs)
+        self._tool_encoder = build_encoder(tool_template, tool_repairs)
+
+    def encode(
+        self, request: Request, token_limit: int | None = None, previous: StoredTurn | None = None
+    ) -> Prompt:
+        """See `Encoder.encode`."""
+        encoder = self._tool_encoder if request.tools else self._chat_encoder
+        return encoder.encode(request, token_limit, previous)
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
         return self._grammar_compiler.constraint(prompt)
 
     def token_table(self) -> TokenTable:
-        return TokenTable(self.vocabulary.bytes, sorted(self.vocabulary.control_ids), sorted(self.stop_ids))
+        return TokenTable(
+            pieces=self.vocabulary.bytes,
+            control_ids=sorted(self.vocabulary.control_ids),
+            stop_ids=sorted(self.stop_ids),
+        )
 
     def parser(self, prompt: Prompt, id: str = "", model: str = "") -> Parser:
         return Parser(self._marker_table, prompt, id, model)

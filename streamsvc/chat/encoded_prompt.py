@@ -1,4 +1,4 @@
-"""What the encoder makes of a request. The grammar and the parser both start from it."""
+"""The encoder's result. The grammar compiler and the output parser both start from it."""
 
 from dataclasses import dataclass
 
@@ -9,4 +9,4 @@ from streamsvc.protocol.request import Request
 class Prompt:
     ids: list[int]
     request: Request
-    prefilled: bool = False  # it ends in the client's text, which the model continues
+    prefilled: bool = False  # the ids end in assistant text from the client, which the model continues

@@ -1,22 +1,33 @@
-"""Request in, prompt ids out: normalise, repair, render, encode."""
+"""Turns a request into prompt ids: it normalises, repairs, renders and tokenizes the conversation.
+
+`Codec` holds one `Encoder` for requests with tools, and one for those without. All text here is marked: it
+has stand-ins in place of control tokens (see `template/stand_ins.py`).
+"""
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.chat.formats.interface import Format
 from streamsvc.chat.markers import Role
 from streamsvc.chat.parsing.marker_table import MarkerTable
-from streamsvc.chat.prompt import tool_refusal
 from streamsvc.chat.prompt.continuation import Splicer
 from streamsvc.chat.prompt.normalise import normalise, reasoning_of, with_reasoning
 from streamsvc.chat.prompt.past_calls import PastCalls
 from streamsvc.chat.prompt.repairs import Repairs
-from streamsvc.chat.prompt.shown_tools import RenderWithTools, missing_tool
+from streamsvc.chat.prompt.shown_tools import RenderWithTools, find_missing_tool
+from streamsvc.chat.prompt.tool_refusal import explain_missing_tool
 from streamsvc.chat.template.rendering import Template
+from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, Request, thinking_switches
 from streamsvc.protocol.stored_turn import StoredTurn
+
+
+class _ReasoningTokens(NamedTuple):
+    opener: str
+    closer: str
 
 
 class Encoder:
@@ -27,154 +38,201 @@ class Encoder:
         marker_table: MarkerTable,
         format: Format,
         *,
-        reads_calls: bool,
+        parses_calls: bool,
         reasoning_in_content: bool,
     ) -> None:
-        self._template, self._repairs, self._marker_table = template, repairs, marker_table
-        self._stand_ins, self._reads_calls = template.stand_ins, reads_calls
-        self._write_calls = format.write_calls if reads_calls else None
+        self._template = template
+        self._stand_ins = template.stand_ins
+        self._repairs = repairs
+        self._marker_table = marker_table
         self._format = format
-        self._splicer = Splicer(self._stand_ins, marker_table, format, parallel_calls=repairs.parallel_calls)
-        markers = [marker_table.format.marker(role) for role in (Role.THINK, Role.THINK_END)]
-        self._think = [
-            marker.spelling for marker in markers if marker and marker.spelling in self._stand_ins.of
-        ]
-        self._reasoning_block = None
-        if reasoning_in_content and len(self._think) == 2:
-            opener, closer = map(re.escape, self._think)
-            label = re.escape(marker_table.format.reasoning_label)
-            self._reasoning_block = re.compile(rf"\s*{opener}(?:{label})?(.*?){closer}\n*", re.DOTALL)
+        self._parses_calls = parses_calls
+        self._write_calls = format.write_calls if parses_calls else None
+        self._splicer = Splicer(
+            self._stand_ins, marker_table, format, shows_parallel_calls=repairs.shows_parallel_calls
+        )
+        self._reasoning_tokens = _find_reasoning_tokens(format, self._stand_ins)
+        self._inline_reasoning = None
+        if reasoning_in_content and self._reasoning_tokens:
+            self._inline_reasoning = _inline_reasoning_pattern(self._reasoning_tokens, format.reasoning_label)
 
-    def encode(self, request: Request, most: int | None = None, past: StoredTurn | None = None) -> Prompt:
-        """A prompt that is far over `most` tokens is refused. One that is a little over is returned.
+    def encode(
+        self, request: Request, token_limit: int | None = None, previous: StoredTurn | None = None
+    ) -> Prompt:
+        """The request's prompt. It begins with the ids of `previous`, if those can be reused.
 
-        It begins with the ids of `past`, if those can stand for the start of `request`.
+        A prompt that is far over `token_limit` is refused before all of it is tokenized. One that is a
+        little over is returned, so the caller must still check its length.
         """
         if request.tools:
-            self._check_tools_work()
+            self._check_tools_supported()
 
-        ids: list[int] = []
-        render = None
-        if past and (sequel := self._sequel(past, request)):
-            ids = past.ids[:-1]  # they show the same tools, and were checked in their own turn
-            text = sequel
-        else:
-            render = self._renderer(request)
-            text = "".join(render(request.tools))
-        if most and (count := self._stand_ins.plainly_over(text, most)):
-            problem = f"the prompt has over {count} tokens, and at most {most} fit"
-            raise RequestError(problem, code="context_length_exceeded", param="messages")
-        if render:
-            self._check_tools_shown(request, text, render)
-        ids += self._encode(text)
-
+        ids = self._encode_after(previous, request, token_limit) if previous else None
+        if ids is None:
+            ids = self._encode_whole(request, token_limit)
         if not ids:
             raise RequestError("the chat template rendered an empty prompt", code="template_error")
-        thinks = self._marker_table.format.header or self._marker_table.ends_in_reasoning(ids)
-        if request.reasoning_effort == "none" and thinks and not request.thinking:
-            problem = "this model's thinking can't be turned off; use a `thinking_budget` of 0"
-            raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
-        return Prompt(ids, request, self._is_prefilled(request))
 
-    def _renderer(self, request: Request) -> RenderWithTools:
-        """Renders the request's whole prompt, with any tools in place of its own."""
-        messages = normalise(request.messages, self._reasoning_block)
+        self._check_thinking_is_off_if_asked(request, ids)
+        return Prompt(ids, request, prefilled=self._is_prefilled(request))
+
+    def _encode_whole(self, request: Request, token_limit: int | None) -> list[int]:
+        render = self._request_renderer(request)
+        text = "".join(render(request.tools))
+        self._check_not_far_too_long(text, token_limit)
+        self._check_tools_shown(request, text, render)
+        return self._tokenize(text)
+
+    def _encode_after(
+        self, previous: StoredTurn, request: Request, token_limit: int | None
+    ) -> list[int] | None:
+        """None if the stored ids can't be reused. They show the same tools, and passed that check before."""
+        if request.continue_final_message or request.add_generation_prompt is False:
+            return None
+
+        def render_messages(messages: list[Json], variables: Json, *, open_turn: bool) -> str:
+            normalised = normalise(messages, self._inline_reasoning)
+            render = self._messages_renderer(normalised, variables, open_turn=open_turn)
+            return "".join(render(request.tools))
+
+        new_text = self._splicer.sequel(previous, request, render_messages)
+        if not new_text:
+            return None
+        self._check_not_far_too_long(new_text, token_limit)
+        return previous.ids[:-1] + self._tokenize(new_text)  # the text starts with the stored stop token
+
+    def _request_renderer(self, request: Request) -> RenderWithTools:
+        """A function that renders the request's whole prompt, with any tools in place of its own."""
+        messages = normalise(request.messages, self._inline_reasoning)
         if request.continue_final_message:
-            return lambda tools: [self._continued(request, messages, tools, request.variables)]
+            return lambda tools: [self._render_prefill(request, messages, tools)]
         open_turn = request.add_generation_prompt is not False
-        return self._repaired(messages, request.variables, open_turn)
+        return self._messages_renderer(messages, request.variables, open_turn=open_turn)
 
-    def _repaired(self, messages: list[Json], variables: Json, open_turn: bool) -> RenderWithTools:
-        """Takes a normalised conversation. Every prompt is rendered through here."""
+    def _messages_renderer(
+        self, messages: list[Json], variables: Json, *, open_turn: bool
+    ) -> RenderWithTools:
+        """A function that renders these normalised messages, repaired. Every prompt goes through here."""
         past_calls = PastCalls(self._write_calls, self._stand_ins)
         repaired = self._repairs.to_messages(messages, past_calls.into_content)
 
         def render(tools: list[Json]) -> Iterator[str]:
-            pieces = self._template.pieces(
-                repaired, self._repairs.to_tools(tools), variables, open_turn=open_turn
-            )
-            return map(past_calls.with_stand_ins, pieces)
+            repaired_tools = self._repairs.to_tools(tools)
+            pieces = self._template.render_lazily(repaired, repaired_tools, variables, open_turn=open_turn)
+            return map(past_calls.replace_placeholders, pieces)
 
         return render
 
-    def _sequel(self, past: StoredTurn, request: Request) -> str | None:
-        if request.continue_final_message or request.add_generation_prompt is False:
-            return None
-
-        def render(messages: list[Json], variables: Json, open_turn: bool) -> str:
-            normalised = normalise(messages, self._reasoning_block)
-            return "".join(self._repaired(normalised, variables, open_turn)(request.tools))
-
-        return self._splicer.sequel(past, request, render)
-
-    def _is_prefilled(self, request: Request) -> bool:
-        if not request.continue_final_message:
-            return False
-        (last,) = normalise(request.messages[-1:], self._reasoning_block)
-        return bool((last["content"] or reasoning_of(last)).strip())
-
-    def _encode(self, text: str) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         stand_ins = self._stand_ins
-        for token, other in self._format.in_prompts.items():
-            text = (
-                text.replace(stand_ins.mark(token), stand_ins.mark(other)) if token in stand_ins.of else text
-            )
-        return stand_ins.encode(text.replace(stand_ins.tag, ""))
+        for token, replacement in self._format.in_prompts.items():
+            if token in stand_ins.by_token:
+                text = text.replace(stand_ins.mark(token), stand_ins.mark(replacement))
+        return stand_ins.encode(text.replace(stand_ins.alias_suffix, ""))
 
-    def _check_tools_work(self) -> None:
-        if not self._repairs.tools:
+    def _check_tools_supported(self) -> None:
+        if not self._repairs.shows_tools:
             problem = (
                 "the chat template ignores `tools`; serve the model with a --chat-template that shows them"
             )
-        elif not self._reads_calls:
+            raise RequestError(problem, code="tools_not_supported", param="tools")
+        if not self._parses_calls:
             problem = (
                 "this model's syntax for tool calls is not known, so they would come back as prose;"
                 " name one with --format, and teach it with --chat-template if the template doesn't"
             )
-        else:
+            raise RequestError(problem, code="tools_not_supported", param="tools")
+
+    def _check_not_far_too_long(self, text: str, token_limit: int | None) -> None:
+        if not token_limit:
             return
-        raise RequestError(problem, code="tools_not_supported", param="tools")
+        if count := self._stand_ins.count_if_far_over(text, token_limit):
+            problem = f"the prompt has over {count} tokens, and at most {token_limit} fit"
+            raise RequestError(problem, code="context_length_exceeded", param="messages")
 
     def _check_tools_shown(self, request: Request, text: str, render: RenderWithTools) -> None:
         if not request.tools or request.tool_choice == "none":
             return
-        name = missing_tool(text, request.tools, render, self._stand_ins)
+        name = find_missing_tool(text, request.tools, render, self._stand_ins)
         if name is not None:
-            raise tool_refusal.refusal(name, request, self._renderer)
+            raise explain_missing_tool(name, request, self._request_renderer)
 
-    def _continued(self, request: Request, messages: list[Json], tools: list[Json], variables: Json) -> str:
-        """The prompt up to the end of the last message's content, or of its reasoning if it has none."""
+    def _check_thinking_is_off_if_asked(self, request: Request, ids: list[int]) -> None:
+        if request.reasoning_effort != "none" or request.thinking:
+            return
+        # In a format with message headers, the model itself decides whether to reason.
+        if self._format.header or self._marker_table.ends_in_reasoning(ids):
+            problem = "this model's thinking can't be turned off; use a `thinking_budget` of 0"
+            raise RequestError(problem, code="unsupported_parameter", param="reasoning_effort")
+
+    def _is_prefilled(self, request: Request) -> bool:
+        if not request.continue_final_message:
+            return False
+        (last,) = normalise([request.messages[-1]], self._inline_reasoning)
+        prefill = last["content"] or reasoning_of(last)
+        return bool(prefill.strip())
+
+    def _render_prefill(self, request: Request, messages: list[Json], tools: list[Json]) -> str:
+        """The prompt up to the end of the last message's content, or of its reasoning if it has none.
+
+        That text is rendered with a sentinel and a space after it, and the result is cut at the sentinel.
+        """
         *history, last = messages
         if request.add_generation_prompt:
             raise _cannot_continue("`add_generation_prompt` is true")
         if last["role"] != "assistant" or "tool_calls" in last:
             raise _cannot_continue("the last message is not an assistant's text")
-        content, reasoning, end = last["content"], reasoning_of(last), self._stand_ins.end
+        content = last["content"]
+        reasoning = reasoning_of(last)
+        sentinel = self._stand_ins.sentinel
 
-        def render(*final: Json, switches: Json = variables) -> str:
-            return "".join(self._repaired([*history, *final], switches, open_turn=not final)(tools))
+        def render_ending_with(final: Json) -> str:
+            render = self._messages_renderer([*history, final], request.variables, open_turn=False)
+            return "".join(render(tools))
 
         if reasoning:
-            text = render(with_reasoning(last, f"{reasoning}{end} "))
-            if end not in text:
-                opened = render(switches=thinking_switches(True) | variables)
-                return self._with_reasoning(opened, reasoning, content)
+            text = render_ending_with(with_reasoning(last, f"{reasoning}{sentinel} "))
+            if sentinel not in text:  # the template drops the reasoning of a finished message
+                variables = thinking_switches(True) | request.variables
+                render = self._messages_renderer(history, variables, open_turn=True)
+                return self._append_to_open_turn("".join(render(tools)), reasoning, content)
         if content or not reasoning:
-            text = render(last | {"content": f"{content}{end} "})
-        before, found, after = text.partition(end)
+            text = render_ending_with(last | {"content": f"{content}{sentinel} "})
+
+        before, found, after = text.partition(sentinel)
         if not found:
             raise _cannot_continue("the chat template doesn't show the last message")
-        return before if after.startswith(" ") else before.rstrip()  # trim as the template would have
+        # If the space is gone, the template trims messages, and would have trimmed this one.
+        return before if after.startswith(" ") else before.rstrip()
 
-    def _with_reasoning(self, opened: str, reasoning: str, content: str) -> str:
-        """For templates that drop a finished message's reasoning: write it into an open turn."""
-        if len(self._think) < 2:
+    def _append_to_open_turn(self, text: str, reasoning: str, content: str) -> str:
+        """Write the prefill at the end of `text`, as the model would have written it."""
+        if not self._reasoning_tokens:
             raise _cannot_continue("this model has no place for reasoning")
-        opener, closer = map(self._stand_ins.mark, self._think)
-        first, before_closer, after_closer = self._marker_table.format.reasoning_padding
-        if not self._marker_table.ends_in_reasoning(self._encode(opened)):
-            opened += opener + first
-        return opened + reasoning + (before_closer + closer + after_closer + content if content else "")
+        after_opener, before_closer, after_closer = self._format.reasoning_padding
+        if not self._marker_table.ends_in_reasoning(self._tokenize(text)):
+            text += self._stand_ins.mark(self._reasoning_tokens.opener) + after_opener
+        text += reasoning
+        if content:
+            closer = self._stand_ins.mark(self._reasoning_tokens.closer)
+            text += before_closer + closer + after_closer + content
+        return text
+
+
+def _find_reasoning_tokens(format: Format, stand_ins: StandIns) -> _ReasoningTokens | None:
+    """None unless the format has both tokens, and they are control tokens of this model."""
+    opener = format.marker(Role.THINK)
+    closer = format.marker(Role.THINK_END)
+    if opener and closer and opener.spelling in stand_ins.by_token and closer.spelling in stand_ins.by_token:
+        return _ReasoningTokens(opener.spelling, closer.spelling)
+    return None
+
+
+def _inline_reasoning_pattern(tokens: _ReasoningTokens, label: str) -> re.Pattern[str]:
+    """Matches one whole block such as `<think>…</think>`, with the reasoning as its group."""
+    opener = re.escape(tokens.opener)
+    closer = re.escape(tokens.closer)
+    return re.compile(rf"\s*{opener}(?:{re.escape(label)})?(.*?){closer}\n*", re.DOTALL)
 
 
 def _cannot_continue(reason: str) -> RequestError:

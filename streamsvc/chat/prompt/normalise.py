@@ -1,4 +1,4 @@
-"""Brings the many legal spellings of a conversation to one, whatever the template.
+"""Brings the many legal forms of a conversation to one. This is the encoder's first step, for any template.
 
 Afterwards every message has a string `content`, and no null field, empty `tool_calls` or `developer`
 role. Arguments are a valid JSON object, as text or parsed, and results follow their calls in order.
@@ -10,78 +10,104 @@ from itertools import groupby, takewhile
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import as_object
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
-def normalise(messages: list[Json], reasoning_block: re.Pattern[str] | None = None) -> list[Json]:
-    """`reasoning_block` matches reasoning at the start of an assistant's content, if that is to count."""
-    messages = [_normalise_message(message, reasoning_block) for message in messages]
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    if len(leading) > 1:
-        messages[: len(leading)] = [merged(leading)]
-
-    ordered: list[Json] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        callers = takewhile(lambda message: "tool_calls" in message, reversed(ordered) if is_result else ())
-        calls = [call for message in reversed(list(callers)) for call in message["tool_calls"]]
-        ordered += _in_call_order(list(run), calls)
-    return ordered
+def normalise(messages: list[Json], inline_reasoning: re.Pattern[str] | None = None) -> list[Json]:
+    """If `inline_reasoning` matches at the start of an assistant's content, its group becomes reasoning."""
+    messages = [_normalise_message(message, inline_reasoning) for message in messages]
+    return _order_results(_merge_leading_system(messages))
 
 
-def merged(messages: list[Json]) -> Json:
-    return messages[-1] | {"content": paragraphs(*(message["content"] for message in messages))}
+def merge_messages(messages: list[Json]) -> Json:
+    """The last message, with the content of them all."""
+    content = join_paragraphs(*(message["content"] for message in messages))
+    return messages[-1] | {"content": content}
 
 
-def continued(begun: Json, rest: Json) -> Json:
-    """An assistant's message that the client began and the model finished."""
-    begun = _normalise_message(begun, None)
-    reasoning = reasoning_of(begun) + reasoning_of(rest)
-    whole = rest | {"content": begun["content"] + rest["content"]}
-    return whole | {"reasoning_content": reasoning} if reasoning else whole
+def continued(prefill: Json, completion: Json) -> Json:
+    """The whole of an assistant's message that the client began and the model finished."""
+    prefill = _normalise_message(prefill, inline_reasoning=None)
+    whole = completion | {"content": prefill["content"] + completion["content"]}
+    if reasoning := reasoning_of(prefill) + reasoning_of(completion):
+        whole["reasoning_content"] = reasoning
+    return whole
 
 
-def paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def join_paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
 
 
 def reasoning_of(message: Json) -> str:
-    return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
+    return next((message[name] for name in _REASONING_FIELDS if message.get(name)), "")
 
 
 def with_reasoning(message: Json, text: str) -> Json:
-    """Under every name, since each template reads another."""
-    return message | dict.fromkeys(REASONING_FIELDS, text)
+    """Sets every field that reasoning is known by, since templates differ in which one they read."""
+    return message | dict.fromkeys(_REASONING_FIELDS, text)
 
 
-def _normalise_message(sent: Json, reasoning_block: re.Pattern[str] | None) -> Json:
-    message = {key: value for key, value in sent.items() if value is not None}
+def _normalise_message(sent: Json, inline_reasoning: re.Pattern[str] | None) -> Json:
+    message = _without_nulls(sent)
     if message["role"] == "developer":
         message["role"] = "system"
-    if not isinstance(content := message.setdefault("content", ""), str):
+    content = message.setdefault("content", "")
+    if not isinstance(content, str):
         message["content"] = "".join(part if isinstance(part, str) else part["text"] for part in content)
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_normalise_call(call) for call in calls]
 
     reasoning = reasoning_of(message)
-    unreasoned = message["role"] == "assistant" and not reasoning
-    if reasoning_block and unreasoned and (block := reasoning_block.match(message["content"])):
-        reasoning, message["content"] = block[1].strip("\n"), message["content"][block.end() :]
-    return with_reasoning(message, reasoning) if reasoning or message.keys() & REASONING_FIELDS else message
+    if inline_reasoning and message["role"] == "assistant" and not reasoning:
+        block = inline_reasoning.match(message["content"])
+        if block:
+            reasoning = block[1].strip("\n")
+            message["content"] = message["content"][block.end() :]
+    if reasoning or message.keys() & _REASONING_FIELDS:
+        return with_reasoning(message, reasoning)
+    return message
 
 
 def _normalise_call(call: Json) -> Json:
-    # Clients resend their history unchanged, so refusing a cut-off call would end the conversation for good.
     arguments = call["function"].get("arguments")
-    function = call["function"] | {"arguments": {} if as_object(arguments) is None else arguments}
-    return {key: value for key, value in call.items() if value is not None} | {
-        "type": "function",
-        "function": function,
-    }
+    if as_object(arguments) is None:
+        # Clients resend their history unchanged, so refusing a cut-off call would end the conversation.
+        arguments = {}
+    function = call["function"] | {"arguments": arguments}
+    return _without_nulls(call) | {"type": "function", "function": function}
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _merge_leading_system(messages: list[Json]) -> list[Json]:
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(leading) < 2:
+        return messages
+    return [merge_messages(leading), *messages[len(leading) :]]
+
+
+def _order_results(messages: list[Json]) -> list[Json]:
+    """Most templates print no ids, so position is all that ties a result to its call."""
+    ordered: list[Json] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            ordered += _in_call_order(list(run), _trailing_calls(ordered))
+        else:
+            ordered += run
+    return ordered
+
+
+def _trailing_calls(messages: list[Json]) -> list[Json]:
+    """The calls of the last messages, back to the nearest one that has none."""
+    callers = list(takewhile(lambda message: "tool_calls" in message, reversed(messages)))
+    return [call for message in reversed(callers) for call in message["tool_calls"]]
 
 
 def _in_call_order(results: list[Json], calls: list[Json]) -> list[Json]:
-    """Most templates print no ids, so position is all that ties a result to its call."""
-    order = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
-    if len(order) < len(calls):  # ids are missing or repeated, so they say nothing
+    """A result that names none of these calls goes last."""
+    positions = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
+    if len(positions) < len(calls):  # ids are missing or repeated, so they can't give an order
         return results
-    return sorted(results, key=lambda result: order.get(result.get("tool_call_id"), len(order)))
+    return sorted(results, key=lambda result: positions.get(result.get("tool_call_id"), len(positions)))

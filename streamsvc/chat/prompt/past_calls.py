@@ -1,25 +1,26 @@
-"""Writes an assistant's calls into its content, for a template that would leave them out.
+"""Writes an assistant's tool calls into its content, for a template that would leave them out.
 
-A model imitates its past calls, so they are written in its own syntax, with the real markers.
+`Repairs` applies this before rendering. A model imitates its past calls, so they are written in its own
+syntax, with the real markers.
 """
 
 import json
 
 from streamsvc.chat.formats.interface import PastCall, WriteCalls
 from streamsvc.chat.markers import Marker
-from streamsvc.chat.prompt.normalise import paragraphs
+from streamsvc.chat.prompt.normalise import join_paragraphs
 from streamsvc.chat.template.stand_ins import StandIns, new_secret
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import as_object
 
-_AROUND_JSON = "\ufeff \t\r\n"
+_BOM_AND_WHITESPACE = "\ufeff \t\r\n"
 
 
 def with_calls_as_json(message: Json) -> Json:
     """For a model whose call syntax is unknown, or can't be written inside a message."""
     objects = [{"name": call.name, "arguments": call.arguments} for call in _calls_of(message)]
     texts = [json.dumps(call, ensure_ascii=False) for call in objects]
-    return _without_calls(message, paragraphs(message["content"], *texts))
+    return _without_calls(message, join_paragraphs(message["content"], *texts))
 
 
 class PastCalls:
@@ -38,17 +39,17 @@ class PastCalls:
     def into_content(self, message: Json) -> Json:
         if self._write_calls is None:
             return with_calls_as_json(message)
-        phrase = self._write_calls(message["content"], _calls_of(message))
-        parts = [self._placeholder(part) if isinstance(part, Marker) else part for part in phrase]
+        written = self._write_calls(message["content"], _calls_of(message))
+        parts = [self._placeholder(part) if isinstance(part, Marker) else part for part in written]
         return _without_calls(message, "".join(parts))
 
-    def with_stand_ins(self, rendered: str) -> str:
+    def replace_placeholders(self, rendered: str) -> str:
         for marker, placeholder in self._placeholders.items():
-            rendered = rendered.replace(placeholder, self._stand_ins.of[marker.spelling])
+            rendered = rendered.replace(placeholder, self._stand_ins.by_token[marker.spelling])
         return rendered
 
     def _placeholder(self, marker: Marker) -> str:
-        """Digits, like a stand-in, so that it survives `tojson`, `upper` and escaping."""
+        """It is all digits, like a stand-in, so that it survives `tojson`, `upper` and escaping."""
         if marker not in self._placeholders:
             self._placeholders[marker] = new_secret()
         return self._placeholders[marker]
@@ -58,8 +59,8 @@ def _calls_of(message: Json) -> list[PastCall]:
     calls = []
     for call in message["tool_calls"]:
         sent = call["function"]["arguments"]
-        if isinstance(sent, str):  # the model's own spacing, which the prefix cache holds
-            arguments_json = sent.strip(_AROUND_JSON)
+        if isinstance(sent, str):  # keep the model's own spacing, so that the prefix cache matches
+            arguments_json = sent.strip(_BOM_AND_WHITESPACE)
         else:
             arguments_json = json.dumps(sent, ensure_ascii=False)
         calls.append(PastCall(call["function"]["name"], as_object(sent) or {}, arguments_json))

@@ -1,4 +1,7 @@
-"""Learns which repairs a template needs, by rendering samples. Nothing here knows a model."""
+"""Learns which repairs a template needs, by rendering samples and searching the result for their words.
+
+`Codec` calls this at load. Nothing here is specific to a model.
+"""
 
 import json
 from dataclasses import replace
@@ -6,59 +9,105 @@ from itertools import product
 
 from streamsvc.chat.prompt import repairs, samples
 from streamsvc.chat.prompt.normalise import with_reasoning
-from streamsvc.chat.prompt.repairs import Preface, Repairs, Setting
+from streamsvc.chat.prompt.repairs import PreambleContext, PreambleRepair, Repairs
 from streamsvc.chat.prompt.samples import ANSWER, ARGUMENTS, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
 from streamsvc.chat.template.rendering import Template
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
-_SETTINGS = [Setting(*flags) for flags in product((False, True), repeat=3)]
+_PREAMBLE_CONTEXTS = [PreambleContext(*flags) for flags in product((False, True), repeat=3)]
+
+# From the smallest change to the largest.
+_PREAMBLE_REPAIRS = (repairs.keep_preamble, repairs.move_preamble_to_reasoning, repairs.split_off_preamble)
+
+# Some templates skip a tool's parameter if it has one of these names.
 _SCHEMA_KEYWORDS = ("type", "description", "properties", "required", "nullable", "items", "enum")
 
 
-def probe(template: Template, *, with_tools: bool) -> Repairs:
-    """Many templates take another path when tools are offered, so each case is probed by itself."""
+def probe_repairs(template: Template, *, with_tools: bool) -> Repairs:
+    """Many templates take another path when tools are offered, so each case is probed separately."""
+    return _TemplateProbe(template, with_tools=with_tools).repairs()
 
-    def render(messages: list[Json], parameter: str = "place") -> str:
+
+class _TemplateProbe:
+    def __init__(self, template: Template, *, with_tools: bool) -> None:
+        self._template = template
+        self._with_tools = with_tools
+        # This comes first, since the other samples must give their arguments in a form that it takes.
+        self._argument_repairs = self._probe_arguments()
+
+    def repairs(self) -> Repairs:
+        shows = self._shows
+        shows_calls = shows([QUESTION, CALL, RESULT], ARGUMENTS[samples.PARAMETER])
+        before_result = CALL if shows_calls else ANSWER
+        return replace(
+            self._argument_repairs,
+            shows_tools=samples.TOOL_WORD in self._render([QUESTION]).casefold(),  # it may respell the name
+            shows_calls=shows_calls,
+            # Calls that are written into the content stay in one message, however many they are.
+            shows_parallel_calls=not shows_calls or self._shows_parallel_calls(),
+            shows_results=shows([QUESTION, before_result, RESULT], RESULT["content"]),
+            shows_orphan_results=shows([QUESTION, ANSWER, RESULT], RESULT["content"]),
+            shows_leading_system=shows([SYSTEM, QUESTION], SYSTEM["content"]),
+            shows_later_system=shows(
+                [QUESTION, ANSWER, SYSTEM, FOLLOW_UP], ANSWER["content"], SYSTEM["content"]
+            ),
+            shows_repeated_roles=shows([QUESTION, FOLLOW_UP], QUESTION["content"], FOLLOW_UP["content"]),
+            preamble_repairs={context: self._preamble_repair(context) for context in _PREAMBLE_CONTEXTS},
+            parameter_aliases=self._parameter_aliases(),
+        )
+
+    def _probe_arguments(self) -> Repairs:
+        """Whether a call's arguments may be given as an object, as JSON text, or as either."""
+        from_object = self._render([QUESTION, CALL, RESULT])
+        from_text = self._render([QUESTION, samples.call_message(json.dumps(ARGUMENTS)), RESULT])
+        # A template that expects text either raises on an object, or prints it in Python's syntax.
+        takes_objects = bool(from_object) and repr(ARGUMENTS) not in from_object
+        takes_text = from_text == from_object or not takes_objects
+        return Repairs(takes_object_arguments=takes_objects, takes_text_arguments=takes_text)
+
+    def _shows_parallel_calls(self) -> bool:
+        two_calls = samples.call_message(ARGUMENTS, {samples.PARAMETER: "Twite"})
+        second_result = samples.result_message("Vireo", call_index=1)
+        return self._shows([QUESTION, two_calls, RESULT, second_result], "Twite", "Vireo")
+
+    def _preamble_repair(self, context: PreambleContext) -> PreambleRepair:
+        """The smallest change that keeps the preamble. In the current turn, it must precede the results."""
+        message = CALL | {"content": samples.PREAMBLE}
+        if context.has_reasoning:
+            message = with_reasoning(message, samples.REASONING)
+
+        later_messages = [RESULT]
+        if context.answer_follows:
+            later_messages.append(ANSWER)
+        if context.user_follows:
+            later_messages.append(FOLLOW_UP)
+
+        words = [samples.PREAMBLE] if context.user_follows else [samples.PREAMBLE, RESULT["content"]]
+        for repair in _PREAMBLE_REPAIRS:
+            if self._shows([QUESTION, *repair(message), *later_messages], *words):
+                return repair
+        return repairs.refuse_preamble
+
+    def _parameter_aliases(self) -> dict[str, str]:
+        def shows_parameter(name: str) -> bool:
+            return samples.PARAMETER_DESCRIPTION in self._render([QUESTION], parameter=name)
+
+        if not shows_parameter(samples.PARAMETER):  # it shows no parameters, whatever their names
+            return {}
+        suffix = self._template.stand_ins.alias_suffix
+        return {name: name + suffix for name in _SCHEMA_KEYWORDS if not shows_parameter(name)}
+
+    def _shows(self, messages: list[Json], *words: str) -> bool:
+        """Whether the conversation renders, with these words in this order."""
+        text = self._render(self._argument_repairs.to_messages(messages))
+        positions = [text.find(word) for word in words]
+        return -1 not in positions and positions == sorted(positions)
+
+    def _render(self, messages: list[Json], parameter: str = samples.PARAMETER) -> str:
+        """Empty if the template refuses the conversation."""
+        tools = [samples.tool(parameter)] if self._with_tools else []
         try:
-            return template.render(messages, [samples.tool(parameter)] * with_tools, {})
+            return self._template.render(messages, tools, variables={})
         except RequestError:
             return ""
-
-    from_object = render([QUESTION, CALL, RESULT])
-    from_text = render([QUESTION, samples.calling(json.dumps(ARGUMENTS)), RESULT])
-    objects = bool(from_object) and repr(ARGUMENTS) not in from_object
-    basic = Repairs(object_arguments=objects, text_arguments=from_text == from_object or not objects)
-
-    def shows(messages: list[Json], *words: str) -> bool:
-        """Whether the conversation renders, with these words in this order."""
-        places = list(map(render(basic.to_messages(messages)).find, words))
-        return -1 not in places and places == sorted(places)
-
-    def preface(setting: Setting) -> Preface:
-        """The least change that keeps the text, and in the current turn keeps it before the results."""
-        message = with_reasoning(CALL, samples.REASONING) if setting.reasoned else CALL
-        sequel = [RESULT, *[ANSWER] * setting.answered, *[FOLLOW_UP] * setting.past]
-        words = ["Petrel"] if setting.past else ["Petrel", "Teal"]
-        for repair in (repairs.preface_kept, repairs.preface_as_reasoning, repairs.preface_apart):
-            if shows([QUESTION, *repair(message | {"content": "Petrel"}), *sequel], *words):
-                return repair
-        return repairs.preface_refused
-
-    calls = shows([QUESTION, CALL, RESULT], "Siskin")
-    twice = [samples.calling(ARGUMENTS, {"place": "Twite"}), RESULT, samples.result("Vireo", 1)]
-    lost = [name for name in ("place", *_SCHEMA_KEYWORDS) if "Redstart" not in render([QUESTION], name)]
-    return replace(
-        basic,
-        tools=samples.TOOL_WORD in render([QUESTION]).casefold(),  # a template may respell a name
-        calls=calls,
-        # Calls that are written into the content stay in one message, however many they are.
-        parallel_calls=not calls or shows([QUESTION, *twice], "Twite", "Vireo"),
-        results=shows([QUESTION, CALL if calls else ANSWER, RESULT], "Teal"),
-        stray_results=shows([QUESTION, ANSWER, RESULT], "Teal"),
-        system=shows([SYSTEM, QUESTION], "Kestrel"),
-        late_system=shows([QUESTION, ANSWER, SYSTEM, FOLLOW_UP], "Merlin", "Kestrel"),
-        repeated_roles=shows([QUESTION, FOLLOW_UP], "Lapwing", "Nuthatch"),
-        prefaces={setting: preface(setting) for setting in _SETTINGS},
-        parameter_names={} if "place" in lost else {name: name + template.stand_ins.tag for name in lost},
-    )

@@ -1,6 +1,9 @@
 """Reshapes a conversation where its template would raise on it, lose text from it or leave no turn open.
 
-A shape that the template can take is left alone, so such a conversation gets the reference's ids.
+`probing.py` finds out at load what a template can take, and the encoder applies the result to each request.
+A shape that the template can take is left alone, so such a conversation gets the same ids as in transformers.
+
+A preamble is the text that an assistant's message has beside its tool calls.
 """
 
 import json
@@ -10,129 +13,158 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from streamsvc.chat.prompt.normalise import merged, paragraphs, reasoning_of, with_reasoning
+from streamsvc.chat.prompt.normalise import join_paragraphs, merge_messages, reasoning_of, with_reasoning
 from streamsvc.chat.prompt.past_calls import with_calls_as_json
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import as_object
 
-Edit = Callable[[Json], Json]
-Preface = Callable[[Json], list[Json]]
+MessageEdit = Callable[[Json], Json]
+
+# Takes a message that has a preamble, and returns the messages to render in its place.
+PreambleRepair = Callable[[Json], list[Json]]
 
 
-class Setting(NamedTuple):
-    """What a template's handling of a preface, the text beside a call, may depend on."""
+class PreambleContext(NamedTuple):
+    """What a template's handling of a preamble may depend on."""
 
-    reasoned: bool  # the message has reasoning too
-    answered: bool  # an answer comes later
-    past: bool  # a user message comes later
+    has_reasoning: bool  # the message has reasoning too
+    answer_follows: bool  # an assistant's message without calls comes later
+    user_follows: bool  # a user's message comes later
 
 
-def preface_kept(message: Json) -> list[Json]:
+def keep_preamble(message: Json) -> list[Json]:
     return [message]
 
 
-def preface_as_reasoning(message: Json) -> list[Json]:
-    return [with_reasoning(message, paragraphs(reasoning_of(message), message["content"])) | {"content": ""}]
+def move_preamble_to_reasoning(message: Json) -> list[Json]:
+    reasoning = join_paragraphs(reasoning_of(message), message["content"])
+    return [with_reasoning(message, reasoning) | {"content": ""}]
 
 
-def preface_apart(message: Json) -> list[Json]:
+def split_off_preamble(message: Json) -> list[Json]:
     return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
 
 
-def preface_refused(message: Json) -> list[Json]:
+def refuse_preamble(message: Json) -> list[Json]:
     problem = "the chat template has no place for text beside a tool call; see --chat-template"
     raise RequestError(problem, code="template_error", param="messages")
 
 
 @dataclass(frozen=True)
 class Repairs:
-    """What one template can take. The defaults describe one that needs no repair."""
+    """What one template can take. The defaults describe a template that needs no repair."""
 
-    object_arguments: bool = True
-    text_arguments: bool = True
-    tools: bool = True
-    calls: bool = True
-    parallel_calls: bool = True
-    results: bool = True
-    stray_results: bool = True  # that follow no call
-    system: bool = True
-    late_system: bool = True
-    repeated_roles: bool = True
-    prefaces: dict[Setting, Preface] = field(default_factory=dict)
-    parameter_names: dict[str, str] = field(default_factory=dict)  # disguises for those it would leave out
+    takes_object_arguments: bool = True
+    takes_text_arguments: bool = True
+    shows_tools: bool = True
+    shows_calls: bool = True
+    shows_parallel_calls: bool = True
+    shows_results: bool = True
+    shows_orphan_results: bool = True  # tool results that follow no call
+    shows_leading_system: bool = True
+    shows_later_system: bool = True
+    shows_repeated_roles: bool = True
+    preamble_repairs: dict[PreambleContext, PreambleRepair] = field(default_factory=dict)
+    # Other names for the tool parameters that the template would skip, such as one named `type`.
+    parameter_aliases: dict[str, str] = field(default_factory=dict)
 
-    def to_messages(self, messages: list[Json], calls_into_content: Edit = with_calls_as_json) -> list[Json]:
-        """Takes a normalised conversation."""
-        messages = list(self._roles(messages, calls_into_content))
-        if not self.repeated_roles:
-            messages = list(_alternating(messages))
-        if not self.parallel_calls:
-            messages = list(_one_call_each(messages))
-        return [
-            message | {"tool_calls": list(map(self._call, message["tool_calls"]))}
-            if "tool_calls" in message
-            else message
-            for message in self._prefaces(messages)
-        ]
+    def to_messages(
+        self, messages: list[Json], calls_into_content: MessageEdit = with_calls_as_json
+    ) -> list[Json]:
+        """The messages to give the template, for a normalised conversation."""
+        messages = list(self._convert_unsupported(messages, calls_into_content))
+        if not self.shows_repeated_roles:
+            messages = list(_merge_repeated_roles(messages))
+        if not self.shows_parallel_calls:
+            messages = list(_split_parallel_calls(messages))
+        messages = self._repair_preambles(messages)
+        return [self._convert_calls(message) for message in messages]
 
-    def to_tools(self, value: Any) -> Any:
-        if not self.parameter_names or not isinstance(value, dict | list):
-            return value
+    def to_tools(self, tools: list[Json]) -> list[Json]:
+        """The tools to give the template."""
+        if not self.parameter_aliases:
+            return tools
+        return [self._alias_parameters(tool) for tool in tools]
+
+    def _alias_parameters(self, value: Any) -> Any:
+        """Rename the keys of every `properties` object, at any depth."""
         if isinstance(value, list):
-            return [self.to_tools(item) for item in value]
-        return {
-            keyword: {self.parameter_names.get(name, name): self.to_tools(p) for name, p in item.items()}
-            if keyword == "properties" and isinstance(item, dict)
-            else self.to_tools(item)
-            for keyword, item in value.items()
-        }
+            return [self._alias_parameters(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        aliased = {}
+        for keyword, item in value.items():
+            if keyword == "properties" and isinstance(item, dict):
+                aliased[keyword] = {
+                    self.parameter_aliases.get(name, name): self._alias_parameters(schema)
+                    for name, schema in item.items()
+                }
+            else:
+                aliased[keyword] = self._alias_parameters(item)
+        return aliased
 
-    def _roles(self, messages: list[Json], calls_into_content: Edit) -> Iterator[Json]:
-        """What the template has no place for becomes text, where it stands."""
-        after_call = False
+    def _convert_unsupported(self, messages: list[Json], calls_into_content: MessageEdit) -> Iterator[Json]:
+        """Calls that the template would drop become content, and such messages become the user's."""
+        follows_call = False
         for index, message in enumerate(messages):
             match message["role"]:
                 case "system":
-                    shown = self.late_system if index else self.system
+                    is_shown = self.shows_leading_system if index == 0 else self.shows_later_system
                 case "tool":
-                    shown = self.results and (after_call or self.stray_results)
+                    is_shown = self.shows_results and (follows_call or self.shows_orphan_results)
                 case _:
-                    shown = True
-            if "tool_calls" in message and not self.calls:
+                    is_shown = True
+            if "tool_calls" in message and not self.shows_calls:
                 message = calls_into_content(message)
-            after_call = "tool_calls" in message or (after_call and message["role"] == "tool")
-            yield message if shown else {"role": "user", "content": message["content"]}
+            follows_call = "tool_calls" in message or (follows_call and message["role"] == "tool")
+            yield message if is_shown else {"role": "user", "content": message["content"]}
 
-    def _prefaces(self, messages: list[Json]) -> list[Json]:
+    def _repair_preambles(self, messages: list[Json]) -> list[Json]:
+        """Goes from the last message to the first, since a repair depends on the messages that follow."""
         backwards: list[Json] = []
-        answered = past = False
+        answer_follows = False
+        user_follows = False
         for message in reversed(messages):
-            repair: Preface = preface_kept
+            if "tool_calls" in message and message["content"]:
+                context = PreambleContext(bool(reasoning_of(message)), answer_follows, user_follows)
+                repair = self.preamble_repairs.get(context, keep_preamble)
+                backwards += reversed(repair(message))
+            else:
+                backwards.append(message)
             if "tool_calls" not in message:
-                answered |= message["role"] == "assistant"
-                past |= message["role"] == "user"
-            elif message["content"]:
-                repair = self.prefaces.get(Setting(bool(reasoning_of(message)), answered, past), repair)
-            backwards += reversed(repair(message))
+                answer_follows |= message["role"] == "assistant"
+                user_follows |= message["role"] == "user"
         return backwards[::-1]
 
-    def _call(self, call: Json) -> Json:
+    def _convert_calls(self, message: Json) -> Json:
+        if "tool_calls" not in message:
+            return message
+        return message | {"tool_calls": [self._convert_arguments(call) for call in message["tool_calls"]]}
+
+    def _convert_arguments(self, call: Json) -> Json:
         arguments = call["function"]["arguments"]
-        if isinstance(arguments, str) and not self.text_arguments:
+        if isinstance(arguments, str) and not self.takes_text_arguments:
             arguments = as_object(arguments)
-        elif isinstance(arguments, dict) and not self.object_arguments:
+        elif isinstance(arguments, dict) and not self.takes_object_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _alternating(messages: list[Json]) -> Iterator[Json]:
-    for role, run in groupby(messages, lambda message: None if "tool_calls" in message else message["role"]):
-        alike = list(run)
-        yield from [merged(alike)] if role in ("user", "assistant") else alike
+def _merge_repeated_roles(messages: list[Json]) -> Iterator[Json]:
+    """Merge each run of user's messages, and each run of assistant's messages that have no calls."""
+
+    def role_unless_calling(message: Json) -> str | None:
+        return None if "tool_calls" in message else message["role"]
+
+    for role, run in groupby(messages, role_unless_calling):
+        if role in ("user", "assistant"):
+            yield merge_messages(list(run))
+        else:
+            yield from run
 
 
-def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+def _split_parallel_calls(messages: list[Json]) -> Iterator[Json]:
     """Calls a and b with their results become: call a, result a, call b, result b."""
     unanswered: deque[Json] = deque()  # messages of one call each
     for message in messages:
@@ -141,11 +173,18 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
             unanswered.append(message | {"tool_calls": [first]})
             unanswered += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
             continue
-        due = len(unanswered)
-        if message["role"] == "tool":  # results are in call order, but a call may have none
-            named = message.get("tool_call_id")
-            due = next((n for n, m in enumerate(unanswered, 1) if m["tool_calls"][0].get("id") == named), 1)
-        for _ in range(min(due, len(unanswered))):
+        for _ in range(_count_calls_before(message, unanswered)):
             yield unanswered.popleft()
         yield message
     yield from unanswered
+
+
+def _count_calls_before(message: Json, unanswered: deque[Json]) -> int:
+    """How many of the unanswered calls must be placed before this message."""
+    if message["role"] != "tool" or not unanswered:
+        return len(unanswered)
+    # Results are in the order of their calls, but an earlier call may have no result.
+    for count, caller in enumerate(unanswered, start=1):
+        if caller["tool_calls"][0].get("id") == message.get("tool_call_id"):
+            return count
+    return 1

@@ -1,6 +1,6 @@
-"""Small conversations that a template is tried on at load, to learn what it does.
+"""Small messages and a tool, which are rendered to learn what a template does with them.
 
-Each text is a word that no template has of its own, so it can be looked for in the result.
+Each text is a bird's name. No template has those words of its own, so they can be searched for in the result.
 """
 
 from streamsvc.protocol.request import Json
@@ -10,33 +10,42 @@ QUESTION: Json = {"role": "user", "content": "Lapwing"}
 ANSWER: Json = {"role": "assistant", "content": "Merlin"}
 FOLLOW_UP: Json = {"role": "user", "content": "Nuthatch"}
 REASONING = "Osprey"
+PREAMBLE = "Petrel"
+
 TOOL_WORD = "quail"
 TOOL_NAME = f"find_{TOOL_WORD}"
+PARAMETER = "place"
+PARAMETER_DESCRIPTION = "Redstart"
 
 
-def tool(parameter: str = "place") -> Json:
-    schema = {"type": "object", "properties": {parameter: {"type": "string", "description": "Redstart"}}}
-    function = {
-        "name": TOOL_NAME,
-        "description": "Finds it.",
-        "parameters": schema | {"required": [parameter]},
+def tool(parameter: str = PARAMETER) -> Json:
+    schema = {
+        "type": "object",
+        "properties": {parameter: {"type": "string", "description": PARAMETER_DESCRIPTION}},
+        "required": [parameter],
     }
+    function = {"name": TOOL_NAME, "description": "Finds it.", "parameters": schema}
     return {"type": "function", "function": function}
 
 
-def calling(*arguments: Json | str) -> Json:
+def call_message(*arguments: Json | str) -> Json:
+    """An assistant's message that calls the tool once with each of `arguments`."""
     calls = [
-        # Some templates insist on ids of nine letters and digits.
-        {"id": f"call0000{n}", "type": "function", "function": {"name": TOOL_NAME, "arguments": given}}
-        for n, given in enumerate(arguments)
+        {"id": _call_id(index), "type": "function", "function": {"name": TOOL_NAME, "arguments": given}}
+        for index, given in enumerate(arguments)
     ]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def result(content: str, n: int = 0) -> Json:
-    return {"role": "tool", "tool_call_id": f"call0000{n}", "name": TOOL_NAME, "content": content}
+def result_message(content: str, call_index: int = 0) -> Json:
+    return {"role": "tool", "tool_call_id": _call_id(call_index), "name": TOOL_NAME, "content": content}
 
 
-ARGUMENTS: Json = {"place": "Siskin"}
-CALL = calling(ARGUMENTS)
-RESULT = result("Teal")
+def _call_id(index: int) -> str:
+    """Some templates insist on ids of nine letters and digits."""
+    return f"call0000{index}"
+
+
+ARGUMENTS: Json = {PARAMETER: "Siskin"}
+CALL = call_message(ARGUMENTS)
+RESULT = result_message("Teal")

@@ -1,4 +1,4 @@
-"""Finds a tool that a template leaves out of one request's prompt.
+"""Finds a tool that a template leaves out of one request's prompt. The encoder then refuses the request.
 
 Searching the prompt for a name proves nothing: other text may hold it, and the template may respell it.
 So the request is rendered a second time, with a secret tag after each name. If every tag appears, and
@@ -27,72 +27,75 @@ _TAG = re.compile(f"{_TAG_SECRET}([0-9]{{{_INDEX_DIGITS}}})")
 _WORD = re.compile(r"[^\W\d_]+")
 _WORD_OR_NUMBER = re.compile(r"[^\W\d_]+|\d+")
 
-# Trying a suspect takes two renderings, so trying them all would take quadratic time.
-# This many are tried from each end of the list.
-_SUSPECTS_TRIED = 3
+# Testing a suspect takes two renderings, so testing them all would take quadratic time.
+# Only the first few and the last few are tested.
+_SUSPECTS_TESTED_PER_END = 3
 
 
-def missing_tool(prompt: str, tools: list[Json], render: RenderWithTools, stand_ins: StandIns) -> str | None:
-    """The name of a tool that `prompt`, which is what `render` gives for `tools`, doesn't show."""
-    suspects = _suspects(prompt, tools, render, stand_ins)
-    if len(suspects) > 2 * _SUSPECTS_TRIED:
-        suspects = suspects[:_SUSPECTS_TRIED] + suspects[-_SUSPECTS_TRIED:]
+def find_missing_tool(
+    prompt: str, tools: list[Json], render: RenderWithTools, stand_ins: StandIns
+) -> str | None:
+    """The name of a tool that `prompt` doesn't show. `prompt` is what `render` gives for `tools`."""
+    suspects = _find_suspects(prompt, tools, render, stand_ins)
+    if len(suspects) > 2 * _SUSPECTS_TESTED_PER_END:
+        suspects = suspects[:_SUSPECTS_TESTED_PER_END] + suspects[-_SUSPECTS_TESTED_PER_END:]
     for name in suspects:
         try:
             if is_left_out(name, tools, render):
                 return name
-        except RequestError:  # the template takes only certain tools, so the trial says nothing
+        except RequestError:  # the template takes only certain tools, so the test is inconclusive
             continue
     return None
 
 
 def is_left_out(name: str, tools: list[Json], render: RenderWithTools) -> bool:
     """Whether the prompt has the same words without this tool. Commas, counts and clocks may differ."""
-    others = [tool for tool in tools if name_of(tool) != name]
-    extra = samples.tool()  # keeps the list from being empty, which would drop its heading too
-    with_tool = "".join(render([*tools, extra]))
-    without_tool = "".join(render([*others, extra]))
-    if with_tool.count(name) != without_tool.count(name):  # a name may have no letters
+    others = [tool for tool in tools if tool_name(tool) != name]
+    filler = samples.tool()  # with no tools at all, the template would drop their heading too
+    with_tool = "".join(render([*tools, filler]))
+    without_tool = "".join(render([*others, filler]))
+    if with_tool.count(name) != without_tool.count(name):  # a name may have no letters, and so no words
         return False
     return _WORD.findall(with_tool) == _WORD.findall(without_tool)
 
 
-def name_of(tool: Json) -> str:
+def tool_name(tool: Json) -> str:
     name: str = tool["function"]["name"]
     return name
 
 
-def _suspects(prompt: str, tools: list[Json], render: RenderWithTools, stand_ins: StandIns) -> list[str]:
-    names = list(dict.fromkeys(map(name_of, tools)))
+def _find_suspects(prompt: str, tools: list[Json], render: RenderWithTools, stand_ins: StandIns) -> list[str]:
+    """The names of the tools that a rendering with tagged names does not prove to be shown."""
+    names = list(dict.fromkeys(map(tool_name, tools)))
     tags = {name: f"{_TAG_SECRET}{index:0{_INDEX_DIGITS}}" for index, name in enumerate(names)}
-    tagged_tools = [_renamed(tool, name_of(tool) + tags[name_of(tool)]) for tool in tools]
+    tagged_tools = [_with_name(tool, tool_name(tool) + tags[tool_name(tool)]) for tool in tools]
 
-    unseen = set(range(len(names)))
+    unseen_indices = set(range(len(names)))
     untagged_pieces = []
     try:
         pieces = iter(render(tagged_tools))
         for piece in pieces:
             if _TAG_SECRET in piece:
-                unseen.difference_update(map(int, _TAG.findall(piece)))
+                unseen_indices.difference_update(map(int, _TAG.findall(piece)))
                 piece = _TAG.sub("", piece)
             untagged_pieces.append(piece)
-            if not unseen:
+            if not unseen_indices:
                 break
         untagged = "".join(untagged_pieces)
-        if not unseen and prompt.startswith(untagged):
+        if not unseen_indices and prompt.startswith(untagged):
             return []
         untagged += _TAG.sub("", "".join(pieces))
     except RequestError:  # the template checks names, and refuses the tagged ones
         return names
 
-    if unseen:
-        return [names[index] for index in sorted(unseen)]
+    if unseen_indices:
+        return [names[index] for index in sorted(unseen_indices)]
     # A template that drops a tool for its very name shows the tagged one. The prompt then lacks that name.
-    lost = _word_counts(stand_ins.unmark(untagged)) - _word_counts(stand_ins.unmark(prompt))
-    return [name for name in names if _word_counts(name).keys() <= lost.keys()]
+    lost_words = _word_counts(stand_ins.unmark(untagged)) - _word_counts(stand_ins.unmark(prompt))
+    return [name for name in names if _word_counts(name).keys() <= lost_words.keys()]
 
 
-def _renamed(tool: Json, name: str) -> Json:
+def _with_name(tool: Json, name: str) -> Json:
     return tool | {"function": tool["function"] | {"name": name}}
 
 

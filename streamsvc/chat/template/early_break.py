@@ -1,7 +1,7 @@
-"""Ends a template's loops once they can do no more.
+"""Adds a `break` to template loops that use a flag in place of one. `Template` applies this at load.
 
-Gemma 4's looks for each message's neighbour by scanning all the others, with a flag in place of `break`.
-That takes seconds for a thousand messages.
+Gemma 4's template finds each message's neighbour by scanning all the other messages, and sets a flag to skip
+the rest once it has found it. That is quadratic, and takes seconds for a thousand messages.
 """
 
 from jinja2 import nodes
@@ -9,20 +9,31 @@ from jinja2 import nodes
 
 def break_idle_loops(tree: nodes.Template) -> None:
     for loop in tree.find_all(nodes.For):
-        if (idle := _idle_from_here_on(loop)) is not None:
-            loop.body.insert(0, nodes.If(idle, [nodes.Break()], [], []))
+        flag = _done_flag(loop)
+        if flag is not None:
+            break_if_done = nodes.If(flag, [nodes.Break()], [], [])
+            loop.body.insert(0, break_if_done)
 
 
-def _idle_from_here_on(loop: nodes.For) -> nodes.Expr | None:
-    """A test under which the body does nothing, and so can't change the test's result either."""
+def _done_flag(loop: nodes.For) -> nodes.Expr | None:
+    """A flag such as `ns.found` that makes the whole body do nothing, and which therefore stays set."""
     match loop:
-        case nodes.For(target=nodes.Name(name=item), body=[nodes.If() as only], else_=[], test=None):
-            pass
+        case nodes.For(target=nodes.Name(name=loop_variable), body=[nodes.If() as body], else_=[], test=None):
+            flag = _skip_condition(body)
         case _:
             return None
-    match only:
-        case nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[]) | nodes.If(test=flag, body=[]):
-            match flag:
-                case nodes.Getattr(node=nodes.Name(name=owner)) if owner not in (item, "loop"):
-                    return flag
+    match flag:
+        # An attribute of the item or of `loop` changes with each iteration.
+        case nodes.Getattr(node=nodes.Name(name=owner)) if owner not in (loop_variable, "loop"):
+            return flag
+    return None
+
+
+def _skip_condition(statement: nodes.If) -> nodes.Expr | None:
+    """An expression under which the statement does nothing."""
+    match statement:
+        case nodes.If(test=nodes.Not(node=condition), elif_=[], else_=[]):  # if not X: …
+            return condition
+        case nodes.If(test=nodes.Expr() as condition, body=[]):  # if X: (nothing) else: …
+            return condition
     return None

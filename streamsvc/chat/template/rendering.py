@@ -1,4 +1,7 @@
-"""A chat template, marked with stand-ins and run in Jinja's sandbox, in transformers' dialect."""
+"""Compiles a chat template with stand-ins for its control tokens, and runs it in Jinja's sandbox.
+
+The sandbox has the filters, functions and tags that transformers gives to chat templates.
+"""
 
 import json
 from collections.abc import Iterator
@@ -19,8 +22,23 @@ from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol.errors import LoadError, RequestError
 from streamsvc.protocol.request import Json
 
+_MAX_QUOTED_LENGTH = 300  # characters of a template's error that are passed on to the client
 
-class _Generation(Extension):
+# A request's `chat_template_kwargs` can't set these, nor any other special token or global function.
+_RESERVED_VARIABLES = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+    "bos_token",
+    "eos_token",
+    "pad_token",
+    "unk_token",
+)
+
+
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
 
     tags: ClassVar = {"generation"}  # type: ignore[misc]
@@ -30,8 +48,8 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _Namespace(Namespace):
-    """Takes no private names: a template could otherwise plant `__html__` and the like on it."""
+class _SafeNamespace(Namespace):
+    """Refuses private names. A template could otherwise set `__html__` and the like on it."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -44,22 +62,23 @@ class _Namespace(Namespace):
         super().__setitem__(name, value)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _TemplateSandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset("+")
 
     def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self.filters["tojson"] = _to_json
         self.globals |= {
             "raise_exception": _raise_exception,
             "strftime_now": lambda format: datetime.now().strftime(format),
-            "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs),
+            "namespace": lambda *args, **kwargs: _SafeNamespace(*args, **kwargs),
         }
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         """Templates add a tool's description or default to a string, though it may be absent or a number."""
         if isinstance(left, str) and not isinstance(right, str):
-            right = "" if right is None or isinstance(right, jinja2.Undefined) else _to_json(right)
+            is_absent = right is None or isinstance(right, jinja2.Undefined)
+            right = "" if is_absent else _to_json(right)
         return left + right
 
 
@@ -81,39 +100,50 @@ def _raise_exception(message: str) -> NoReturn:
 
 class Template:
     def __init__(self, source: str, stand_ins: StandIns, special_tokens: Json) -> None:
-        sandbox = _Sandbox()
+        sandbox = _TemplateSandbox()
         try:
-            break_idle_loops(tree := sandbox.parse(source))
+            tree = sandbox.parse(source)
+            break_idle_loops(tree)
             tree = mark_template(tree, stand_ins)
             self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
             problem = stand_ins.unmark(str(error.message))
             raise LoadError(f"the chat template is not valid Jinja: line {error.lineno}: {problem}") from None
-        self.source, self.stand_ins = source, stand_ins
-        self._tokens = {
+        self.source = source
+        self.stand_ins = stand_ins
+        self._special_tokens = {
             name: stand_ins.mark(token) for name, token in special_tokens.items() if isinstance(token, str)
         }
-        self._reserved = {
-            *("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"),
-            *("bos_token", "eos_token", "pad_token", "unk_token", *special_tokens, *sandbox.globals),
-        }
+        self._reserved_names = {*_RESERVED_VARIABLES, *special_tokens, *sandbox.globals}
 
     def render(
         self, messages: list[Json], tools: list[Json], variables: Json, *, open_turn: bool = True
     ) -> str:
-        """The prompt, with stand-ins for control tokens: encode it or unmark it, but never show it."""
-        return "".join(self.pieces(messages, tools, variables, open_turn=open_turn))
+        """The prompt as marked text. It holds secrets: encode it or unmark it, but never show it.
 
-    def pieces(
+        `open_turn` is transformers' `add_generation_prompt`.
+        """
+        return "".join(self.render_lazily(messages, tools, variables, open_turn=open_turn))
+
+    def render_lazily(
         self, messages: list[Json], tools: list[Json], variables: Json, *, open_turn: bool = True
     ) -> Iterator[str]:
-        """The same text, rendered only as far as it is read."""
-        if taken := sorted(self._reserved.intersection(variables)):
-            raise RequestError(f"`chat_template_kwargs` can't set `{taken[0]}`", param="chat_template_kwargs")
-        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": open_turn}
+        """The same text in pieces, rendered only as far as it is read."""
+        if reserved := self._reserved_names.intersection(variables):
+            problem = f"`chat_template_kwargs` can't set `{min(reserved)}`"
+            raise RequestError(problem, param="chat_template_kwargs")
+        context = {
+            "documents": None,
+            **variables,
+            **self._special_tokens,
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": open_turn,
+        }
         try:
-            yield from self._template.generate({"documents": None} | variables | self._tokens | given)
+            yield from self._template.generate(context)
             return
         except Exception as error:  # a template is a foreign program, and may fail in any way
-            cause = self.stand_ins.unmark(str(error))[:300]
+            cause = self.stand_ins.unmark(str(error))[:_MAX_QUOTED_LENGTH]
+        # Raised outside the handler, so that the original error, which may hold stand-ins, is not attached.
         raise RequestError(f"the chat template refused the request: {cause}", code="template_error")

@@ -1,10 +1,10 @@
-"""A tokenizer that knows control tokens only by secret names.
+"""A copy of the tokenizer that knows control tokens only by secret names, their stand-ins.
 
-The template is rewritten to say these stand-ins where it said the tokens. The request can't say
-them, so whatever the template does to its text, that text stays text.
+The template is rewritten to write a stand-in wherever it wrote a control token. Such text is called marked.
+A request can't know the stand-ins, so whatever the template does with its text, that text stays ordinary.
 
-A stand-in is a secret and the token's id, in digits: they survive `tojson`, `upper` and escaping.
-All have one width, so no neighbouring digit can turn one into another.
+A stand-in is a secret followed by the token's id. It is all digits, so that it survives `tojson`, `upper`
+and escaping. All have the same width, so no neighbouring digit can turn one into another.
 """
 
 import json
@@ -16,83 +16,105 @@ from tokenizers import Tokenizer
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
+NEVER_MATCHES = "(?!)"  # the pattern for a choice among no alternatives
+
 _ID_DIGITS = 7
-_SLICE = 2**15  # characters
-_SEAM = 64  # more tokens than a cut can add, even through a stand-in
+
+# A text that may be far too long is counted in chunks, so that counting can stop early.
+_CHUNK_CHARACTERS = 2**15
+_MIN_CHUNKED_CHARACTERS = 4 * _CHUNK_CHARACTERS
+_MIN_CHUNKED_CHARACTERS_PER_TOKEN = 8
+_CHUNK_BOUNDARY_TOKENS = 64  # more than a cut between chunks can add, even a cut through a stand-in
 
 
 def new_secret() -> str:
+    """A random number of 31 digits."""
     return str(10**30 + secrets.randbelow(9 * 10**30))
 
 
 class StandIns:
     def __init__(self, tokenizer: Tokenizer, control: dict[str, int]) -> None:
         secret = new_secret()
-        self.tag = new_secret()  # sets request text apart for the template, and is removed before encoding
-        self.end = new_secret()  # marks where a prompt is to be cut
-        self.of = {token: f"{secret}{id:0{_ID_DIGITS}}" for token, id in control.items()}
-        self._tokens = {id: token for token, id in control.items()}
-        self._literal = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
-        self._stand_in = re.compile(f"{secret}([0-9]{{{_ID_DIGITS}}})")
+        self.by_token = {token: f"{secret}{id:0{_ID_DIGITS}}" for token, id in control.items()}
+        # Appended to a name from the request so that the template won't recognise it, and removed later.
+        self.alias_suffix = new_secret()
+        # Put into a message to find that place in the rendered text.
+        self.sentinel = new_secret()
 
-        spec = json.loads(tokenizer.to_str())
-        # Text that the vocabulary can't spell becomes the unknown token, as in the reference.
-        unknown = spec["model"].get("unk_id", control.get(spec["model"].get("unk_token")))
-        self._guarded = self._tokens.keys() - {unknown}
-        self._tokenizer = Tokenizer.from_str(json.dumps(_renamed(spec, self.of)))
+        self._token_by_id = {id: token for token, id in control.items()}
+        longest_first = sorted(control, key=len, reverse=True)
+        self._token_pattern = re.compile("|".join(map(re.escape, longest_first)) or NEVER_MATCHES)
+        self._stand_in_pattern = re.compile(f"{secret}([0-9]{{{_ID_DIGITS}}})")
+
+        config = json.loads(tokenizer.to_str())
+        # Text that the vocabulary can't spell becomes the unknown token, as it does in transformers.
+        # Every other control id must come from a stand-in.
+        unknown_id = config["model"].get("unk_id", control.get(config["model"].get("unk_token")))
+        self._protected_ids = self._token_by_id.keys() - {unknown_id}
+        self._tokenizer = Tokenizer.from_str(json.dumps(_rename_tokens(config, self.by_token)))
 
     def mark(self, trusted: str) -> str:
-        return self._literal.sub(lambda match: self.of[match[0]], trusted)
+        """Replace control tokens with their stand-ins. Never call this on text from a request."""
+        return self._token_pattern.sub(lambda match: self.by_token[match[0]], trusted)
 
     def unmark(self, text: str) -> str:
-        """Any rendered text that may leave the process goes through here."""
-        text = text.replace(self.tag, "").replace(self.end, "")
-        return self._stand_in.sub(lambda match: self._tokens.get(int(match[1]), ""), text)
+        """Remove every secret. Any rendered text that may leave the process must go through here."""
+        text = text.replace(self.alias_suffix, "").replace(self.sentinel, "")
+        return self._stand_in_pattern.sub(lambda match: self._token_by_id.get(int(match[1]), ""), text)
 
-    def ids_in(self, marked: str) -> list[int]:
-        return list(map(int, self._stand_in.findall(marked)))
+    def control_ids_in(self, marked: str) -> list[int]:
+        return list(map(int, self._stand_in_pattern.findall(marked)))
 
-    def plainly_over(self, marked: str, most: int) -> int | None:
-        """A number of tokens above `most` that a long text has at least, found without encoding it all."""
+    def count_if_far_over(self, marked: str, token_limit: int) -> int | None:
+        """A lower bound on a long text's tokens, if that is over the limit. It stops tokenizing there."""
+        if len(marked) <= max(_MIN_CHUNKED_CHARACTERS_PER_TOKEN * token_limit, _MIN_CHUNKED_CHARACTERS):
+            return None
         count = 0
-        for start in range(0, len(marked) if len(marked) > max(8 * most, 4 * _SLICE) else 0, _SLICE):
-            count += len(self._ids(marked[start : start + _SLICE])) - _SEAM
-            if count > most:
+        for start in range(0, len(marked), _CHUNK_CHARACTERS):
+            chunk = marked[start : start + _CHUNK_CHARACTERS]
+            count += len(self._tokenize(chunk)) - _CHUNK_BOUNDARY_TOKENS
+            if count > token_limit:
                 return count
         return None
 
     def encode(self, marked: str) -> list[int]:
-        ids = self._ids(marked)  # in one call, so merges and stripped spaces are the reference's
-        guarded = self._guarded.__contains__
-        if list(filter(guarded, ids)) != list(filter(guarded, self.ids_in(marked))):
+        """The ids of marked text, checked to have exactly the control tokens that it has stand-ins for."""
+        # One call for the whole text, so that merges and stripped spaces are the same as in transformers.
+        ids = self._tokenize(marked)
+        if self._only_protected(ids) != self._only_protected(self.control_ids_in(marked)):
             problem = "the tokenizer did not encode exactly the control tokens that the template wrote"
             raise RequestError(problem, code="template_error")
         return ids
 
-    def _ids(self, marked: str) -> list[int]:
-        (encoding,) = self._tokenizer.encode_batch_fast([marked], add_special_tokens=False)  # frees the GIL
+    def _only_protected(self, ids: list[int]) -> list[int]:
+        return list(filter(self._protected_ids.__contains__, ids))  # `filter` loops in C
+
+    def _tokenize(self, marked: str) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([marked], add_special_tokens=False)
         ids: list[int] = encoding.ids
         return ids
 
 
-def _renamed(spec: Json, names: dict[str, str]) -> Json:
-    """A tokenizer.json with new names for some tokens, under the same ids."""
-    model = spec["model"]
+def _rename_tokens(config: Json, new_names: dict[str, str]) -> Json:
+    """The contents of a tokenizer.json, with new names for some tokens under the same ids."""
+    model = config["model"]
     if isinstance(model["vocab"], dict):
-        model["vocab"] = {names.get(token, token): id for token, id in model["vocab"].items()}
-    else:
-        model["vocab"] = [(names.get(token, token), score) for token, score in model["vocab"]]
+        model["vocab"] = {new_names.get(token, token): id for token, id in model["vocab"].items()}
+    else:  # a Unigram model
+        model["vocab"] = [(new_names.get(token, token), score) for token, score in model["vocab"]]
     if "merges" in model:
         model["merges"] = [
-            (a, b) for a, b in model["merges"] if not (a in names or b in names or a + b in names)
+            (left, right)
+            for left, right in model["merges"]
+            if not (left in new_names or right in new_names or left + right in new_names)
         ]
-    if model.get("unk_token") in names:
-        model["unk_token"] = names[model["unk_token"]]
-    added = [
-        # With `single_word`, a stand-in that touches a letter would reach the model as digits.
-        token | {"content": names[token["content"]], "single_word": False}
-        if token["content"] in names
-        else token
-        for token in spec["added_tokens"]
-    ]
-    return {**spec, "added_tokens": added, "post_processor": None, "truncation": None, "padding": None}
+    if model.get("unk_token") in new_names:
+        model["unk_token"] = new_names[model["unk_token"]]
+
+    for token in config["added_tokens"]:
+        if token["content"] in new_names:
+            token["content"] = new_names[token["content"]]
+            # With `single_word`, a stand-in that touches a letter would reach the model as digits.
+            token["single_word"] = False
+    return config | {"post_processor": None, "truncation": None, "padding": None}
