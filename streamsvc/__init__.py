@@ -1,4 +1,9 @@
-"""Streaming inference whose structure lives in token ids. What is not in `__all__` is internal."""
+"""Streaming LLM inference that tracks a conversation's structure by token id, from the prompt to the wire.
+
+`Client` talks to a running server, `LLM` runs a model without one, and `ChatCodec` encodes and parses for an
+engine of your own. Any name that is not in `__all__` is internal. To read the source, start at
+`pipeline/core.py`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -44,11 +49,12 @@ __all__ = [
     "fold",
 ]
 
-# Each is imported when first used, so that a client doesn't pay for tokenizers, nor the engine for sockets.
-_LAZY = {"ChatCodec": "chat_codec", "Client": "client", "LLM": "offline"}
+# These are imported when first used, so that a client doesn't load tokenizers, nor the engine websockets.
+_LAZY_MODULES = {"ChatCodec": "chat_codec", "Client": "client", "LLM": "offline"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    module = import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+    return getattr(module, name)

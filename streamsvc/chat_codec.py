@@ -1,4 +1,7 @@
-"""The prompt encoder and output parser alone, for people with an engine of their own."""
+"""The public `ChatCodec`: the prompt encoder and output parser, for people with an engine of their own.
+
+It is a thin wrapper around `chat/codec.py`.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -11,7 +14,7 @@ from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.reply import Reply
 from streamsvc.protocol.request import Json, Request, parse_request
 
-_NEED_AN_ENGINE = ("tool_choice", "parallel_tool_calls", "response_format", "thinking_budget")
+_ENGINE_ENFORCED_FIELDS = ("tool_choice", "parallel_tool_calls", "response_format", "thinking_budget")
 
 
 class ChatCodec:
@@ -26,11 +29,15 @@ class ChatCodec:
         reasoning_in_content: bool = False,
         trust_remote_code: bool = False,
     ) -> None:
-        found = ModelFiles.find(model, with_code=trust_remote_code)
-        self._name = found.name
-        self._codec = found.load_codec(
-            CodecOptions(format, chat_template, reasoning_in_content, trust_remote_code)
+        options = CodecOptions(
+            format=format,
+            chat_template=chat_template,
+            reasoning_in_content=reasoning_in_content,
+            trust_remote_code=trust_remote_code,
         )
+        files = ModelFiles.find(model, with_code=trust_remote_code)
+        self._name = files.name
+        self._codec = files.load_codec(options)
 
     @property
     def format(self) -> str:
@@ -44,8 +51,9 @@ class ChatCodec:
     def encode(self, messages: Sequence[Json], **request: Any) -> Prompt:
         """The prompt, whose `ids` go to the engine."""
         parsed = parse_request(request | {"messages": messages})
-        for name in _NEED_AN_ENGINE:
-            if getattr(parsed, name) != getattr(Request([]), name):
+        defaults = Request(messages=[])
+        for name in _ENGINE_ENFORCED_FIELDS:
+            if getattr(parsed, name) != getattr(defaults, name):
                 problem = f"`{name}` needs streamsvc's engine to enforce it, and `ChatCodec` has none"
                 raise RequestError(problem, code="unsupported_parameter", param=name)
         return self._codec.encode(parsed)
@@ -57,6 +65,6 @@ class ChatCodec:
     def parse(
         self, prompt: Prompt, ids: Iterable[int], reason: Literal["stop", "length"] = "length"
     ) -> Reply:
-        """A whole output. `reason` says why it ended, if `ids` has no stop id."""
+        """Parse a whole output at once. `reason` says why it ended, if `ids` has no stop id."""
         parser = self.parser(prompt)
         return parser.reply(parser.feed(ids) + parser.finish(reason))

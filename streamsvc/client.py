@@ -1,4 +1,8 @@
-"""The WebSocket client. It imports neither torch nor the server."""
+"""The public `Client`, which speaks the frames protocol over a WebSocket.
+
+It imports neither torch nor the server. One task reads the socket, and puts each frame into the queue of the
+request that it belongs to.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -18,7 +22,7 @@ from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import well_formed
 
 DEFAULT_URL = "ws://127.0.0.1:8000"
-_KNOWN_TYPES = {kind.__struct_config__.tag for kind in get_args(Frame | Error)}
+_KNOWN_FRAME_TYPES = {kind.__struct_config__.tag for kind in get_args(Frame | Error)}
 
 
 class Client:
@@ -28,13 +32,11 @@ class Client:
     """
 
     def __init__(self, url: str = DEFAULT_URL, *, api_key: str | None = None) -> None:
-        scheme, _, rest = url.rpartition("://")
-        scheme = {"": "ws", "http": "ws", "https": "wss"}.get(scheme, scheme)
-        self._url = f"{scheme}://{rest.rstrip('/').removesuffix('/v1/stream').removesuffix('/v1')}/v1/stream"
+        self._url = _stream_url(url)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._socket: ClientConnection | None = None
-        self._ids = count()
-        self._inboxes: dict[str | None, asyncio.Queue[Frame | Error | ConnectionError]] = {}
+        self._request_ids = count()
+        self._queues: dict[str | None, asyncio.Queue[Frame | Error | ConnectionError]] = {}
 
     async def __aenter__(self) -> Self:
         try:
@@ -46,10 +48,10 @@ class Client:
                 max_size=None,
             )
         except InvalidStatus as refusal:
-            raise _refusal(self._url, refusal) from None
+            raise _refusal_error(self._url, refusal) from None
         except (OSError, ValueError, WebSocketException) as error:
             raise ConnectionError(f"can't connect to {self._url}: {error}") from None
-        self._reader = asyncio.create_task(self._read(self._socket))
+        self._reader = asyncio.create_task(self._read_frames(self._socket))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -59,13 +61,14 @@ class Client:
 
     async def stream(self, messages: Sequence[Json], **request: Any) -> AsyncGenerator[Frame, None]:
         """The frames of one request, from `Start` to `Done`. Leaving the loop early cancels it."""
-        id, ended = str(next(self._ids)), False
-        frame_out = well_formed(request | {"type": "generate", "id": id, "messages": messages})
-        inbox = self._inboxes[id] = asyncio.Queue()
+        id = str(next(self._request_ids))
+        generate_frame = well_formed(request | {"type": "generate", "id": id, "messages": messages})
+        queue = self._queues[id] = asyncio.Queue()
+        ended = False
         try:
-            await self._send(frame_out)
+            await self._send(generate_frame)
             while not ended:
-                frame = await inbox.get()
+                frame = await queue.get()
                 ended = isinstance(frame, Done | Error | ConnectionError)
                 if isinstance(frame, ConnectionError):
                     raise frame
@@ -73,7 +76,7 @@ class Client:
                     raise RequestError(frame.message, code=frame.code)
                 yield frame
         finally:
-            del self._inboxes[id]
+            del self._queues[id]
             if not ended:
                 with suppress(ConnectionError):
                     await self.cancel(id)
@@ -95,7 +98,7 @@ class Client:
         except ConnectionClosed as error:
             raise ConnectionError(f"the connection is closed: {error}") from None
 
-    async def _read(self, socket: ClientConnection) -> None:
+    async def _read_frames(self, socket: ClientConnection) -> None:
         decode = msgspec.msgpack.Decoder(Frame | Error).decode
         try:
             while True:
@@ -103,18 +106,26 @@ class Client:
                 try:
                     frame = decode(data)
                 except msgspec.ValidationError:
-                    if msgspec.msgpack.decode(data, type=Json).get("type") in _KNOWN_TYPES:
+                    if msgspec.msgpack.decode(data, type=Json).get("type") in _KNOWN_FRAME_TYPES:
                         raise
-                    continue  # a newer server's
-                if inbox := self._inboxes.get(frame.id):
-                    inbox.put_nowait(frame)
+                    continue  # a type of frame that a newer server has added
+                if queue := self._queues.get(frame.id):
+                    queue.put_nowait(frame)
         except (ConnectionClosed, msgspec.DecodeError) as error:
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(ConnectionError(f"the connection was lost: {error}"))
+            for queue in self._queues.values():
+                queue.put_nowait(ConnectionError(f"the connection was lost: {error}"))
             await socket.close()
 
 
-def _refusal(url: str, refusal: InvalidStatus) -> ConnectionError:
+def _stream_url(url: str) -> str:
+    """Takes the server's address with any scheme or none, and with or without the API's path."""
+    scheme, _, address = url.rpartition("://")
+    scheme = {"": "ws", "http": "ws", "https": "wss"}.get(scheme, scheme)
+    base = address.rstrip("/").removesuffix("/v1/stream").removesuffix("/v1")
+    return f"{scheme}://{base}/v1/stream"
+
+
+def _refusal_error(url: str, refusal: InvalidStatus) -> ConnectionError:
     try:
         reason = msgspec.json.decode(refusal.response.body)["error"]["message"]
     except (msgspec.DecodeError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""Tidies a process's memory once it has loaded a model. The server and the engine both do."""
+"""Tidies a process's memory once it has loaded a model. The server and the engine each call this."""
 
 import ctypes
 import gc
@@ -6,5 +6,7 @@ import gc
 
 def settle_after_loading() -> None:
     gc.collect()
-    gc.freeze()  # or a full collection would walk all of torch or transformers between two tokens
-    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what loading has freed: over 100 MB for a large vocabulary
+    # Without this, a full collection would walk all of torch or transformers between two tokens.
+    gc.freeze()
+    # glibc keeps the memory that loading has freed, which is over 100 MB for a large vocabulary.
+    ctypes.CDLL(None).malloc_trim(0)

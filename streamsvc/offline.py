@@ -1,4 +1,7 @@
-"""The server's pipeline with no socket, for programs that aren't async."""
+"""The public `LLM`: the server's pipeline with no socket, for programs that aren't async.
+
+The pipeline runs on an event loop in a background thread. Each method hands its work to that loop, and waits.
+"""
 
 import asyncio
 import atexit
@@ -58,10 +61,16 @@ class LLM:
             trust_remote_code=trust_remote_code,
             engine_timeout=engine_timeout,
         )
-        codec = CodecOptions(format, chat_template, reasoning_in_content, trust_remote_code)
-        remote = UpstreamOptions.given(upstream, upstream_kind, upstream_api_key, upstream_timeout)
-        options = ServiceOptions(model, served_model_name, codec, engine, remote)
-        # A loop of its own, so that this works where one is running already, as in a notebook.
+        codec = CodecOptions(
+            format=format,
+            chat_template=chat_template,
+            reasoning_in_content=reasoning_in_content,
+            trust_remote_code=trust_remote_code,
+        )
+        upstream_options = UpstreamOptions.given(upstream, upstream_kind, upstream_api_key, upstream_timeout)
+        options = ServiceOptions(model, served_model_name, codec, engine, upstream_options)
+
+        # With a loop of its own, this also works where one is running already, as in a notebook.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="streamsvc", daemon=True)
         self._thread.start()
@@ -98,25 +107,15 @@ class LLM:
 
     def chat(self, messages: Any, *, progress: bool = True, **request: Any) -> Reply | list[Reply]:
         """The reply to a conversation. A list of conversations runs as a batch, and gives a list."""
-        if not (messages and isinstance(messages, list | tuple) and isinstance(messages[0], list | tuple)):
-            return self._run(self._accept(messages, request).reply())
-        generations = []
-        for index, conversation in enumerate(messages):  # all are checked before any runs
-            try:
-                generations.append(self._accept(conversation, request))
-            except RequestError as error:
-                raise RequestError(
-                    f"conversation {index}: {error}", code=error.code, param=error.param
-                ) from None
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
-            task = bar.add_task("Generating", total=len(generations))
-            return self._run(_replies(generations, lambda: bar.advance(task)))
+        if _is_batch(messages):
+            return self._chat_batch(messages, request, show_progress=progress)
+        generation = self._accept(messages, request)
+        return self._run(generation.reply())
 
     def stream(self, messages: Conversation, **request: Any) -> Generator[Frame, None, None]:
         """The frames of one request, from `Start` to `Done`. Leaving the loop early aborts it."""
         generation = self._accept(messages, request)
-        frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()  # None ends the stream
 
         async def forward() -> None:
             async with aclosing(generation.batches()) as batches:
@@ -134,10 +133,26 @@ class LLM:
         finally:
             forwarding.cancel()
 
+    def _chat_batch(
+        self, conversations: Sequence[Conversation], request: Json, *, show_progress: bool
+    ) -> list[Reply]:
+        generations = []
+        for index, conversation in enumerate(conversations):  # all are checked before any runs
+            try:
+                generations.append(self._accept(conversation, request))
+            except RequestError as error:
+                problem = f"conversation {index}: {error}"
+                raise RequestError(problem, code=error.code, param=error.param) from None
+        columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
+        with Progress(*columns, console=Console(stderr=True), disable=not show_progress) as bar:
+            task = bar.add_task("Generating", total=len(generations))
+            return self._run(_gather_replies(generations, on_reply=lambda: bar.advance(task)))
+
     def _accept(self, messages: Conversation, request: Json) -> Generation:
         return self._run(self._pipeline.accept(request | {"messages": messages}))
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the background loop, and wait for its result."""
         if self._loop.is_closed():
             work.close()
             raise RuntimeError("the LLM is closed")
@@ -145,17 +160,23 @@ class LLM:
         try:
             return future.result()
         finally:
-            future.cancel()  # on Ctrl-C
+            future.cancel()  # stops the work if Ctrl-C interrupted the wait
 
     async def _shut_down(self) -> None:
         await self._resources.aclose()
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*other_tasks, return_exceptions=True)
 
 
-async def _replies(generations: list[Generation], advance: Callable[[], None]) -> list[Reply]:
+def _is_batch(messages: Any) -> bool:
+    """Whether this is a list of conversations, and not a list of messages."""
+    return isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
+
+
+async def _gather_replies(generations: list[Generation], on_reply: Callable[[], None]) -> list[Reply]:
     async def reply(generation: Generation) -> Reply:
         result = await generation.reply()
-        advance()
+        on_reply()
         return result
 
     return await asyncio.gather(*map(reply, generations))

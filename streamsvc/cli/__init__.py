@@ -1,7 +1,12 @@
-"""The `streamsvc` command, and how its errors end it."""
+"""The `streamsvc` command. Start at `options.py`, which defines the subcommands.
+
+Each subcommand is a module with a `run` function: `serve.py`, `chat.py` and `inspect.py`. `main` calls it,
+and turns its errors into exit statuses.
+"""
 
 import logging
 import os
+import signal
 import sys
 from importlib import import_module
 
@@ -9,22 +14,24 @@ from streamsvc.cli.options import parser
 from streamsvc.protocol.errors import LoadError, RequestError
 
 
-def _do_without_torch() -> None:
-    """Only the engine's process needs it, but transformers loads it if it can: two seconds and 200 MB."""
+def _block_torch_import() -> None:
+    """Only the engine's process needs torch. transformers would import it here too, for 2 s and 200 MB."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def main() -> None:
     args = parser().parse_args()
-    _do_without_torch()
+    _block_torch_import()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("streamsvc").setLevel(logging.INFO)
     try:
-        import_module(f"streamsvc.cli.{args.command}").run(args)  # `chat` starts without the server's imports
-    except BrokenPipeError:
-        os._exit(141)  # as under `| head`: flushing at exit would fail again
+        # Only this subcommand is imported, so that `chat` starts without the server's imports.
+        command = import_module(f"streamsvc.cli.{args.command}")
+        command.run(args)
+    except BrokenPipeError:  # as under `| head`
+        os._exit(128 + signal.SIGPIPE)  # a normal exit would flush the output, and fail again
     except (LoadError, RequestError, OSError) as error:
         sys.exit(f"streamsvc: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)

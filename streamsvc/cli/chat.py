@@ -1,4 +1,4 @@
-"""`streamsvc chat`: a terminal client that shows reasoning, answer and calls apart as they stream."""
+"""`streamsvc chat`: a terminal client that streams the reasoning, answer and calls under labels."""
 
 import asyncio
 import sys
@@ -15,7 +15,7 @@ from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import decode_json
 
 
-class _Screen:
+class _FramePrinter:
     def __init__(self) -> None:
         self._section = ""
 
@@ -30,13 +30,14 @@ class _Screen:
             case ToolArgs(index=index, text=text):
                 self._write(f"call {index + 1}", text, "call")
             case Done(finish_reason=reason, usage=usage):
-                self._write(
-                    reason, f"{usage.prompt_tokens} tokens in, {usage.completion_tokens} out\n", "reasoning"
-                )
+                counts = f"{usage.prompt_tokens} tokens in, {usage.completion_tokens} out\n"
+                self._write(reason, counts, "reasoning")
 
     def _write(self, section: str, text: str, style: Style) -> None:
         if section != self._section:
-            print("\n" * bool(self._section) + styled(f"[{section}] ", "label"), end="")
+            if self._section:
+                print()
+            print(styled(f"[{section}] ", "label"), end="")
             self._section = section
         print(styled(text, style), end="", flush=True)
 
@@ -51,10 +52,11 @@ def run(args: Namespace) -> None:
         print("Ctrl-C stops a reply, and Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
-            if not (line := _ask("> ")).strip():
+            line = _read_line("> ")
+            if not line.strip():
                 continue
             try:
-                messages = _exchange(args, [*messages, {"role": "user", "content": line}], tools)
+                messages = _run_tool_loop(args, [*messages, {"role": "user", "content": line}], tools)
             except KeyboardInterrupt:
                 print("\n[stopped; this exchange is forgotten]")
             except RequestError as error:
@@ -63,19 +65,19 @@ def run(args: Namespace) -> None:
                 print(styled(f"[error] {error}", "label"))
 
 
-def _ask(prompt: str) -> str:
+def _read_line(prompt: str) -> str:
     return input(prompt if sys.stdin.isatty() else "")
 
 
-def _exchange(args: Namespace, messages: list[Json], tools: object) -> list[Json]:
-    """Go on until the model answers without a call."""
+def _run_tool_loop(args: Namespace, messages: list[Json], tools: object) -> list[Json]:
+    """Ask the user for each call's result, until the model answers without one. Returns the conversation."""
     while True:
-        reply = asyncio.run(_reply(args, messages, tools))
+        reply = asyncio.run(_stream_reply(args, messages, tools))
         messages.append(reply.message)
         if reply.finish_reason != "tool_calls":
             return messages
         for call in reply.tool_calls:
-            result = _ask(f"result of {styled(call.name, 'plain')}> ")
+            result = _read_line(f"result of {styled(call.name, 'plain')}> ")
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
@@ -84,11 +86,12 @@ async def _check_connection(args: Namespace) -> None:
         pass
 
 
-async def _reply(args: Namespace, messages: list[Json], tools: object) -> Reply:
-    # A connection a reply: none has to be kept alive while the user types.
-    screen, frames = _Screen(), []
+async def _stream_reply(args: Namespace, messages: list[Json], tools: object) -> Reply:
+    printer = _FramePrinter()
+    frames = []
+    # Each reply has its own connection, so that none has to be kept alive while the user types.
     async with Client(args.url, api_key=args.api_key) as client:
         async for frame in client.stream(messages, tools=tools):
-            screen.show(frame)
+            printer.show(frame)
             frames.append(frame)
     return fold(frames)

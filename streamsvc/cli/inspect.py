@@ -1,9 +1,10 @@
-"""`streamsvc inspect`: the ids that the engine would get, one a line."""
+"""`streamsvc inspect`: prints the prompt that the engine would get for a request, one token on each line."""
 
 import sys
 from argparse import Namespace
 from pathlib import Path
 
+from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.cli.terminal import styled
 from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.protocol.request import parse_request
@@ -13,15 +14,22 @@ from streamsvc.protocol.text import decode_json
 def run(args: Namespace) -> None:
     body = sys.stdin.buffer.read() if args.request == "-" else Path(args.request).read_bytes()
     request = parse_request(decode_json(body))
-    codec = ModelFiles.find(args.model, with_code=args.trust_remote_code).load_codec(
-        CodecOptions(args.format, args.chat_template, args.reasoning_in_content, args.trust_remote_code)
+    options = CodecOptions(
+        format=args.format,
+        chat_template=args.chat_template,
+        reasoning_in_content=args.reasoning_in_content,
+        trust_remote_code=args.trust_remote_code,
     )
-    ids, vocabulary = codec.encode(request).ids, codec.vocabulary
+    codec = ModelFiles.find(args.model, with_code=args.trust_remote_code).load_codec(options)
+    ids = codec.encode(request).ids
     for id in ids:
-        if id in vocabulary.control_ids:
-            shown = styled(f"⟦{vocabulary.spell([id])}⟧", "control")
-        else:  # quoted, so that no text can pass for a control token; half a character shows as bytes
-            shown = repr(vocabulary.texts[id] or vocabulary.bytes[id])
-        print(f"{id:>7}  {shown}")
-    control = sum(id in vocabulary.control_ids for id in ids)
-    print(f"{len(ids)} tokens, {control} of them control; format {codec.format.name}")
+        print(f"{id:>7}  {_show_token(id, codec.vocabulary)}")
+    control_count = sum(id in codec.vocabulary.control_ids for id in ids)
+    print(f"{len(ids)} tokens, {control_count} of them control; format {codec.format.name}")
+
+
+def _show_token(id: int, vocabulary: Vocabulary) -> str:
+    if id in vocabulary.control_ids:
+        return styled(f"⟦{vocabulary.spell([id])}⟧", "control")
+    # Text is quoted, so that it can't pass for a control token. A part of a character is shown as bytes.
+    return repr(vocabulary.texts[id] or vocabulary.bytes[id])

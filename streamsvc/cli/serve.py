@@ -1,4 +1,4 @@
-"""`streamsvc serve`."""
+"""`streamsvc serve`: opens the port, loads the model, and serves it until a signal asks it to stop."""
 
 import asyncio
 import logging
@@ -15,6 +15,7 @@ from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.cli.background_log import background_log
 from streamsvc.heap import settle_after_loading
+from streamsvc.pipeline.core import Pipeline
 from streamsvc.pipeline.model_files import CodecOptions
 from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
 from streamsvc.server.access import Access
@@ -24,20 +25,30 @@ from streamsvc.server.transport.port import listen, tls_context
 
 log = logging.getLogger(__name__)
 
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run(args: Namespace) -> None:
+    options = _service_options(args)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop_at_once)  # while loading, don't wait for a download's thread
+    _raise_open_file_limit(args.max_connections)
+    with background_log():
+        uvloop.run(_serve(args, options))
+
+
+def _service_options(args: Namespace) -> ServiceOptions:
     engine = EngineOptions.checked(**{name: getattr(args, name) for name in EngineOptions.__struct_fields__})
-    codec = CodecOptions(args.format, args.chat_template, args.reasoning_in_content, args.trust_remote_code)
+    codec = CodecOptions(
+        format=args.format,
+        chat_template=args.chat_template,
+        reasoning_in_content=args.reasoning_in_content,
+        trust_remote_code=args.trust_remote_code,
+    )
     upstream = UpstreamOptions.given(
         args.upstream, args.upstream_kind, args.upstream_api_key, args.upstream_timeout
     )
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop_at_once)  # while loading, don't wait for a download's thread
-    _open_more_files(args.max_connections)
-    with background_log():
-        uvloop.run(_serve(args, ServiceOptions(args.model, args.served_model_name, codec, engine, upstream)))
+    return ServiceOptions(args.model, args.served_model_name, codec, engine, upstream)
 
 
 async def _serve(args: Namespace, options: ServiceOptions) -> None:
@@ -52,34 +63,43 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
         settle_after_loading()
         pipeline.max_queue = args.max_queue
         app.state.pipeline = pipeline
-
-        address = f"[{args.host}]:{port}" if ":" in args.host else f"{args.host}:{port}"
-        ws, http = (f"{scheme}{'s' * bool(tls)}://{address}" for scheme in ("ws", "http"))
-        facts = f"format {pipeline.codec.format.name}, window {pipeline.backend.max_model_len}"
-        print(f"Serving {pipeline.name} ({facts}) at {ws}{STREAM_PATH}")
-        print(f"The playground is at {http}/ and OpenAI's API at {http}/v1")
-        print(f"Talk to it with: {_command()} chat --url {ws}", flush=True)
+        _print_addresses(pipeline, args.host, port, secure=tls is not None)
 
         await asked_to_stop.wait()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, _stop_at_once, number)
-        if count := len(pipeline.requests.open):
-            log.info("Waiting up to %g s for %d requests; Ctrl-C stops at once", args.drain_timeout, count)
+        if open_count := len(pipeline.requests.open):
+            message = "Waiting up to %g s for %d requests; Ctrl-C stops at once"
+            log.info(message, args.drain_timeout, open_count)
         await pipeline.drain(args.drain_timeout)
 
 
-def _open_more_files(connections: int) -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if most < connections:
-        log.warning("Warning: the system allows %d open files, which is less than --max-connections", most)
+def _print_addresses(pipeline: Pipeline, host: str, port: int, *, secure: bool) -> None:
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    ws_url = f"wss://{address}" if secure else f"ws://{address}"
+    http_url = f"https://{address}" if secure else f"http://{address}"
+    details = f"format {pipeline.codec.format.name}, window {pipeline.backend.max_model_len}"
+    print(f"Serving {pipeline.name} ({details}) at {ws_url}{STREAM_PATH}")
+    print(f"The playground is at {http_url}/ and OpenAI's API at {http_url}/v1")
+    print(f"Talk to it with: {_own_command()} chat --url {ws_url}", flush=True)
 
 
-def _stop_at_once(number: int, *_: object) -> None:
-    """The engine follows. A signal's default action would do, but a container's first process has none."""
-    os._exit(128 + number)
+def _raise_open_file_limit(max_connections: int) -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    if hard_limit < max_connections:
+        message = "Warning: the system allows %d open files, which is less than --max-connections"
+        log.warning(message, hard_limit)
 
 
-def _command() -> str:
+def _stop_at_once(signal_number: int, *_: object) -> None:
+    """Exit without cleaning up. The engine's process ends when this one does.
+
+    The signal's default action would do the same, but a container's first process has no default actions.
+    """
+    os._exit(128 + signal_number)
+
+
+def _own_command() -> str:
     """How to run this program from another terminal, where its environment may not be active."""
     return sys.argv[0] if Path(sys.argv[0]).name == "streamsvc" else f"{sys.executable} -m streamsvc"

@@ -1,4 +1,7 @@
-"""Finds a model's files, on disk or on the hub, and loads all of it but the weights."""
+"""Finds a model's files, on disk or on the hub, and loads its tokenizer, template and settings.
+
+The weights are only downloaded here. The engine's process loads them.
+"""
 
 import logging
 import os
@@ -17,9 +20,10 @@ from streamsvc.protocol.text import load_json
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors"]
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_CODE_FILES = ["*.py"]
+_WEIGHT_FILES = ["model*.safetensors"]
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -37,61 +41,42 @@ class ModelFiles:
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], *, with_code: bool = False) -> "ModelFiles":
+        """For a model on the hub, this downloads all but its weights."""
         name = os.fspath(name)
         path = Path(name).expanduser()
         if path.is_dir():
             return cls(name, path)
         if path.exists() or name.startswith((".", "/", "~")):
             raise LoadError(f"the model {name} is not a folder")
-        return cls(name, _download(name, _SMALL_FILES + ["*.py"] * with_code))
+        patterns = _CONFIG_FILES + _CODE_FILES if with_code else _CONFIG_FILES
+        return cls(name, _download(name, patterns))
 
     def fetch_weights(self) -> None:
-        if self.folder != Path(self.name).expanduser():
+        is_from_hub = self.folder != Path(self.name).expanduser()
+        if is_from_hub:
             log.info("Downloading the weights of %s", self.name)
-            _download(self.name, _WEIGHTS, revision=self.folder.name, show_progress=True)
+            revision = self.folder.name  # the hub's cache names a snapshot after its commit
+            _download(self.name, _WEIGHT_FILES, revision=revision, show_progress=True)
 
     def load_codec(self, options: CodecOptions) -> Codec:
-        from transformers import AutoTokenizer  # takes seconds, which the engine's start overlaps
-
-        source = None if options.chat_template is None else _read_template(Path(options.chat_template))
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=options.trust_remote_code
-            )
-        except Exception as error:  # transformers has no one type for a broken or absent file
-            own_code = "trust_remote_code" in str(error)
-            cause = "it has code of its own; see --trust-remote-code" if own_code else _first_line(error)
-            raise LoadError(f"can't load the tokenizer of {self.name}: {cause}") from None
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise LoadError(f"the tokenizer of {self.name} is not supported: it has no tokenizer.json")
-        # A multimodal checkpoint may keep its template in its processor's file.
-        found = source or tokenizer.chat_template or self._read("chat_template.json").get("chat_template")
-        sources: Json = found if isinstance(found, dict) else {"default": found}
-        if not sources.get("default"):
-            raise LoadError(
-                f"{self.name} has no chat template (a base model?); give one with --chat-template"
-            )
-
-        config = self._read("config.json")
-        stop_ids = [tokenizer.eos_token_id]
-        for settings in (config, config.get("text_config") or {}, self._read("generation_config.json")):
-            given = settings.get("eos_token_id")
-            stop_ids += given if isinstance(given, list) else [given]
-        stops = [id for id in stop_ids if isinstance(id, int)]
+        template_override = None
+        if options.chat_template is not None:
+            template_override = _read_template(Path(options.chat_template))
+        tokenizer = self._load_tokenizer(options.trust_remote_code)
         return Codec(
             tokenizer,
-            sources,
-            stops,
+            self._template_sources(tokenizer, template_override),
+            self._stop_ids(tokenizer),
             format=options.format,
             reasoning_in_content=options.reasoning_in_content,
         )
 
     def sampling_defaults(self) -> Json:
-        """As transformers reads a generation config, except that a temperature alone asks for sampling."""
-        config = self._read("generation_config.json")
-        defaults = {name: config[name] for name in _SAMPLING_DEFAULTS if config.get(name) is not None}
-        sampled = config.get("do_sample", "temperature" in defaults)
-        defaults["temperature"] = defaults.get("temperature", 1.0) if sampled else 0.0
+        """Reads the generation config as transformers does, but a temperature alone turns sampling on."""
+        config = self._read_json("generation_config.json")
+        defaults = {name: config[name] for name in _SAMPLING_FIELDS if config.get(name) is not None}
+        does_sample = config.get("do_sample", "temperature" in defaults)
+        defaults["temperature"] = defaults.get("temperature", 1.0) if does_sample else 0.0
         try:
             parse_request({"messages": [{"role": "user", "content": ""}], **defaults})
         except RequestError as error:
@@ -99,16 +84,54 @@ class ModelFiles:
         return defaults
 
     def vocab_size(self) -> int | None:
-        """The rows of its embedding. A tokenizer may have more ids, or fewer."""
-        config = self._read("config.json")
+        """The number of rows in the model's embedding. Its tokenizer may have more ids, or fewer."""
+        config = self._read_json("config.json")
         size = (config.get("text_config") or config).get("vocab_size")
         return size if isinstance(size, int) else None
 
     def has_weights(self) -> bool:
-        files = self._read("model.safetensors.index.json").get("weight_map", {"": "model.safetensors"})
-        return all((self.folder / file).exists() for file in set(files.values()))
+        index = self._read_json("model.safetensors.index.json")
+        files = set(index["weight_map"].values()) if "weight_map" in index else {"model.safetensors"}
+        return all((self.folder / file).exists() for file in files)
 
-    def _read(self, name: str) -> Json:
+    def _load_tokenizer(self, trust_remote_code: bool) -> Any:
+        # This import takes seconds. Done here, it overlaps with the start of the engine's process.
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        except Exception as error:  # transformers has no single type of error for a broken or absent file
+            needs_code = "trust_remote_code" in str(error)
+            cause = "it has code of its own; see --trust-remote-code" if needs_code else _first_line(error)
+            raise LoadError(f"can't load the tokenizer of {self.name}: {cause}") from None
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise LoadError(f"the tokenizer of {self.name} is not supported: it has no tokenizer.json")
+        return tokenizer
+
+    def _template_sources(self, tokenizer: Any, override: str | None) -> dict[str, str]:
+        """The source of each chat template, by name."""
+        # A multimodal checkpoint may keep its template in its processor's file.
+        found = (
+            override or tokenizer.chat_template or self._read_json("chat_template.json").get("chat_template")
+        )
+        sources: Json = found if isinstance(found, dict) else {"default": found}
+        if not sources.get("default"):
+            problem = f"{self.name} has no chat template (a base model?); give one with --chat-template"
+            raise LoadError(problem)
+        return sources
+
+    def _stop_ids(self, tokenizer: Any) -> list[int]:
+        """Every end-of-sequence id that the tokenizer or a config names."""
+        config = self._read_json("config.json")
+        generation_config = self._read_json("generation_config.json")
+        ids = [tokenizer.eos_token_id]
+        for settings in (config, config.get("text_config") or {}, generation_config):
+            given = settings.get("eos_token_id")
+            ids += given if isinstance(given, list) else [given]
+        return [id for id in ids if isinstance(id, int)]
+
+    def _read_json(self, name: str) -> Json:
+        """Empty if the model has no such file."""
         path = self.folder / name
         try:
             return msgspec.convert(load_json(path.read_bytes()), Json) if path.exists() else {}
@@ -122,16 +145,19 @@ def _download(
     import huggingface_hub
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-    class Bar(tqdm):
+    class DownloadBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            hidden = {} if show_progress else {"disable": True}
-            super().__init__(*args, **kwargs | hidden)  # type: ignore[no-untyped-call]
-            bars.callback(self.close)  # the hub leaves its bars open, and they would garble later lines
+            if not show_progress:
+                kwargs["disable"] = True
+            super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+            open_bars.callback(self.close)  # the hub leaves them open, and they would garble later lines
 
     try:
-        with ExitStack() as bars:
-            download = huggingface_hub.snapshot_download
-            return Path(download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+        with ExitStack() as open_bars:
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, tqdm_class=DownloadBar
+            )
+            return Path(folder)
     except Exception as error:  # the hub's client raises its own errors, httpx's and the system's
         cause = _first_line(error.__cause__ or error)
         raise LoadError(f"the model {name} is no folder, and the hub did not supply it: {cause}") from None
@@ -148,5 +174,6 @@ def _read_template(path: Path) -> str:
 
 
 def _first_line(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0].partition(" (Request ID")[0]
+    line, _, _ = str(error).strip().partition("\n")
+    line, _, _ = line.partition(" (Request ID")  # the hub adds this to its errors
     return textwrap.shorten(line, 200, placeholder="…") or type(error).__name__

@@ -1,4 +1,7 @@
-"""Loads a model into a pipeline, for the server and the offline API alike."""
+"""Loads a model into a pipeline, for the server and the offline `LLM` alike.
+
+The codec is always loaded in this process. The backend is our own engine's process, or an upstream server.
+"""
 
 import asyncio
 import logging
@@ -21,7 +24,7 @@ from streamsvc.protocol.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_OUR_ENGINE_ONLY = ("device", "dtype", "max_running", "kv_cache_size", "engine_timeout")
+_LOCAL_ENGINE_OPTIONS = ("device", "dtype", "max_running", "kv_cache_size", "engine_timeout")
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,11 @@ class ServiceOptions:
     upstream: UpstreamOptions | None = None
 
     def __post_init__(self) -> None:
-        for name in _OUR_ENGINE_ONLY if self.upstream else ():
-            if getattr(self.engine, name) != getattr(EngineOptions(), name):
+        if not self.upstream:
+            return
+        defaults = EngineOptions()
+        for name in _LOCAL_ENGINE_OPTIONS:
+            if getattr(self.engine, name) != getattr(defaults, name):
                 flag = name.replace("_", "-")
                 raise LoadError(f"--{flag} does nothing with --upstream: set it on that engine")
 
@@ -45,32 +51,41 @@ async def open_pipeline(options: ServiceOptions) -> AsyncIterator[Pipeline]:
     model = await asyncio.to_thread(
         ModelFiles.find, options.model, with_code=options.engine.trust_remote_code
     )
-    defaults, upstream = model.sampling_defaults(), options.upstream
-    async with _remote(model, options, upstream) if upstream else _local(model, options) as (codec, backend):
-        yield Pipeline(options.served_model_name or model.name, codec, backend, defaults)
+    sampling_defaults = model.sampling_defaults()
+    if options.upstream:
+        loading = _load_with_upstream(model, options, options.upstream)
+    else:
+        loading = _load_with_local_engine(model, options)
+    async with loading as (codec, backend):
+        yield Pipeline(options.served_model_name or model.name, codec, backend, sampling_defaults)
 
 
 @asynccontextmanager
-async def _local(model: ModelFiles, options: ServiceOptions) -> AsyncIterator[tuple[Codec, Backend]]:
+async def _load_with_local_engine(
+    model: ModelFiles, options: ServiceOptions
+) -> AsyncIterator[tuple[Codec, Backend]]:
     codec = None
     if not model.has_weights():
+        # Find out whether the model can be served at all, before a long download.
         await asyncio.to_thread(check_before_download, model.folder, options.engine)
         codec = await asyncio.to_thread(model.load_codec, options.codec)
         await asyncio.to_thread(model.fetch_weights)
     async with supervise(model.folder, options.engine) as engine:
-        codec = codec or await asyncio.to_thread(model.load_codec, options.codec)
+        if codec is None:  # it loads while the engine's process starts
+            codec = await asyncio.to_thread(model.load_codec, options.codec)
         await engine.ready(codec.token_table())
         yield codec, engine
 
 
 @asynccontextmanager
-async def _remote(
+async def _load_with_upstream(
     model: ModelFiles, options: ServiceOptions, upstream: UpstreamOptions
 ) -> AsyncIterator[tuple[Codec, Backend]]:
     from streamsvc.backends.upstream.backend import open_upstream  # its HTTP client is slow to import
 
     codec = await asyncio.to_thread(model.load_codec, options.codec)
     table = codec.token_table()
+    # A tokenizer may have more ids than the model has embeddings.
     table = replace(table, pieces=table.pieces[: model.vocab_size()])
     async with open_upstream(upstream, table, options.engine.max_model_len) as backend:
         yield codec, backend

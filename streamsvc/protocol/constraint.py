@@ -1,10 +1,16 @@
-"""Limits on what an engine may generate, in terms of ids alone."""
+"""Constraints on what an engine may generate. `chat/grammar/` builds them, and a backend enforces them.
+
+They refer to token ids alone, so an engine needs no tokenizer and no knowledge of the model's format.
+"""
 
 from msgspec import Struct
 
 
 class Cutoff(Struct, frozen=True):
-    """If the output starts with `prefix`, and reaches `length` with no `unless` in it, `forced` follows."""
+    """Forces some ids once the output is too long. This is how a thinking budget is enforced.
+
+    If the output starts with `prefix`, and reaches `length` ids without the id `unless`, `forced` follows.
+    """
 
     prefix: list[int]
     unless: int
@@ -13,16 +19,17 @@ class Cutoff(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True):
-    """The output must match `grammar`, which is in llguidance's Lark, and then stop."""
+    """The output must match `grammar`, which is in llguidance's Lark syntax, and then stop."""
 
     grammar: str
-    cutoff: Cutoff | None = None  # the grammar must allow what it forces
-    schema: bytes | None = None  # in JSON, if the whole output is one value: for engines without Lark
+    cutoff: Cutoff | None = None  # the grammar must allow the ids that this forces
+    # A JSON Schema, for engines that don't take Lark. It is set only if the whole output is one JSON value.
+    schema: bytes | None = None
 
 
 class TokenTable(Struct, frozen=True):
     """What an engine needs to know of a vocabulary to follow a grammar."""
 
-    pieces: list[bytes]  # by id
+    pieces: list[bytes]  # each token's bytes, by id
     control_ids: list[int]  # no text in a grammar matches these
     stop_ids: list[int]

@@ -6,7 +6,7 @@ class LoadError(Exception):
 
 
 class RequestError(Exception):
-    """One request was refused or has failed. Others go on."""
+    """One request was refused or has failed. Other requests are not affected."""
 
     def __init__(
         self, message: str, *, code: str = "invalid_request", param: str | None = None, status: int = 400
@@ -23,5 +23,5 @@ def shutting_down() -> RequestError:
 
 
 def internal_error() -> RequestError:
-    """For a bug, whose traceback goes to the log alone."""
+    """What a client is told of a bug. The traceback goes only to the log."""
     return RequestError("internal error", code="internal_error", status=500)

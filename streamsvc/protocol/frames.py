@@ -1,11 +1,16 @@
-"""The frames that a request is answered with: `Start`, deltas, then exactly one `Done` or `Error`."""
+"""The frames that a request is answered with: `Start`, deltas, then exactly one `Done` or `Error`.
+
+The parser produces them, and each API translates them into its own events. The classes' docstrings are
+published in docs/frames.schema.json (see `schema.py`).
+"""
 
 from typing import Literal
 
 from msgspec import Struct
 
-# The WebSocket's subprotocols. With none, frames are JSON.
-JSON, MSGPACK = "streamsvc.v1.json", "streamsvc.v1.msgpack"
+# The WebSocket's subprotocols. If a client asks for neither, frames are JSON.
+JSON = "streamsvc.v1.json"
+MSGPACK = "streamsvc.v1.msgpack"
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -18,8 +23,8 @@ class _Tagged(Struct, frozen=True, gc=False):
 
 
 class _Frame(_Tagged, frozen=True):
-    id: str
-    seq: int
+    id: str  # the request's
+    seq: int  # counts the request's frames, from 0
 
 
 class Start(_Frame, frozen=True, tag="start"):
@@ -60,7 +65,7 @@ class Candidate(Struct, frozen=True, gc=False):
 
 
 class Token(Candidate, frozen=True):
-    top: list[Candidate]
+    top: list[Candidate]  # the likeliest tokens at this position
 
 
 class Logprobs(_Frame, frozen=True, tag="logprobs"):

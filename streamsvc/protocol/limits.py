@@ -1,30 +1,40 @@
-"""What a client may use. Each is far above real use, and docs/operations.md has them in a table."""
+"""Limits on what a client may use. Each is far above real use. docs/operations.md has them in a table."""
 
-REQUEST_BYTES = 16 * 2**20  # of a body or a frame
-PUNCTUATION = 2**20  # commas and opening brackets in JSON: a quick bound on its values, and so on its cost
+# The size of one request.
+REQUEST_BYTES = 16 * 2**20  # of an HTTP body or a WebSocket frame
 HEADER_BYTES = 2**16
-DEPTH = 100  # well within what a recursive template can take
-MESSAGES = 10_000
-ITEMS = 30_000  # in the Responses API, where a message may be three
-TOOLS = 2048
-SCHEMA_BYTES = 2**20
-STOP_STRINGS = 64
-STOP_LENGTH = 1000
-ID_LENGTH = 256
-COUNTED_TOKENS = 2**20  # or the window if that is more. Tokenizing takes a hundred times a text's memory.
+# Commas and opening brackets. They are quick to count, and bound the number of values that parsing builds.
+MAX_JSON_DELIMITERS = 2**20
+MAX_JSON_DEPTH = 100  # well within what a recursive template can take
+MAX_MESSAGES = 10_000
+MAX_INPUT_ITEMS = 30_000  # in the Responses API, where one message may take three items
+MAX_TOOLS = 2048
+MAX_SCHEMA_BYTES = 2**20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1000
+ID_LENGTH = 256  # of the id that a client gives to a request
+# The longest prompt that is tokenized only to be counted, unless the model's window is larger.
+# Tokenizing a text takes a hundred times its memory.
+COUNTED_TOKENS = 2**20
 
+# Concurrency.
 CONNECTIONS = 8192
 REQUESTS_A_CONNECTION = 1024
-QUEUE = 2048
-UNREAD_TOKENS = 2**15  # of a request, beyond its socket's buffers. Each logprob counts as one more.
+QUEUE = 2048  # requests that have no token yet
+# How far a client may fall behind one request, beyond its socket's buffers. Each logprob counts as a token.
+UNREAD_TOKENS = 2**15
 
-LANES = 32  # named ones, on a connection to the Responses API
+# One WebSocket connection to the Responses API.
+LANES = 32  # named ones
 RUNNING_RESPONSES = 16
-OPEN_RESPONSES = 128
-TURN_BYTES = 512 * 2**20  # held for `previous_response_id`
-TURN_BYTES_A_CONNECTION = 64 * 2**20
-TURN_SECONDS = 3600.0  # for those that came by POST
+OPEN_RESPONSES = 128  # running or waiting
 
-IDLE_SECONDS = 120.0  # before an HTTP request begins
-SENDING_SECONDS = 60.0  # from its first byte to its last
-STALLED_SECONDS = 600  # in which a client takes none of its output
+# The turns that are stored for `previous_response_id`.
+TURN_BYTES = 512 * 2**20
+TURN_BYTES_A_CONNECTION = 64 * 2**20
+TURN_SECONDS = 3600.0  # how long a turn that came by POST is kept
+
+# Timeouts.
+IDLE_SECONDS = 120.0  # until the first byte of an HTTP request
+SENDING_SECONDS = 60.0  # from the request's first byte to its last
+STALLED_SECONDS = 600  # for a client that reads none of its output

@@ -1,4 +1,4 @@
-"""A whole reply, which is its stream, folded."""
+"""A whole reply, and `fold`, which builds one from the frames of a stream."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -37,27 +37,37 @@ class Reply(Struct, frozen=True):
     finish_reason: FinishReason
     usage: Usage
     logprobs: list[Token] = []
-    token_ids: list[int] = []  # these two don't travel in frames, so only offline replies have them
+    # Frames don't carry `token_ids` and `raw_text`, so only offline replies have them.
+    token_ids: list[int] = []
     raw_text: str = ""
-    id: str = ""  # its frames'
+    id: str = ""  # the request's, as in its frames
 
     @property
     def message(self) -> dict[str, Any]:
         """This reply as an assistant message, to append to the conversation."""
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in self.tool_calls
-        ]
-        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.content} | {k: v for k, v in optional.items() if v}
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message
 
 
 def fold(frames: Iterable[Frame]) -> Reply:
+    """The reply that one request's frames add up to. They must end with `Done`."""
     reasoning: list[str] = []
     content: list[str] = []
-    calls: dict[int, tuple[ToolCall, list[str]]] = {}
-    whole: set[int] = set()
-    tokens: list[Token] = []
+    logprobs: list[Token] = []
+    started_calls: dict[int, ToolCall] = {}  # these three are by the call's index
+    arguments: dict[int, list[str]] = {}
+    ended_calls: set[int] = set()
     for frame in frames:
         match frame:
             case Reasoning(text=text):
@@ -65,16 +75,26 @@ def fold(frames: Iterable[Frame]) -> Reply:
             case Content(text=text):
                 content.append(text)
             case ToolCall(index=index):
-                calls[index] = frame, []
+                started_calls[index] = frame
+                arguments[index] = []
             case ToolArgs(index=index, text=text):
-                calls[index][1].append(text)
+                arguments[index].append(text)
             case ToolEnd(index=index):
-                whole.add(index)
+                ended_calls.add(index)
             case Logprobs():
-                tokens += frame.tokens
-            case Done(finish_reason=reason, usage=usage):
-                made = [
-                    Call(c.call_id, c.name, "".join(args), c.index in whole) for c, args in calls.values()
+                logprobs += frame.tokens
+            case Done():
+                calls = [
+                    Call(call.call_id, call.name, "".join(arguments[index]), complete=index in ended_calls)
+                    for index, call in started_calls.items()
                 ]
-                return Reply("".join(reasoning), "".join(content), made, reason, usage, tokens, id=frame.id)
+                return Reply(
+                    reasoning="".join(reasoning),
+                    content="".join(content),
+                    tool_calls=calls,
+                    finish_reason=frame.finish_reason,
+                    usage=frame.usage,
+                    logprobs=logprobs,
+                    id=frame.id,
+                )
     raise ValueError("the frames have no done frame")

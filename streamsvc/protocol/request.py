@@ -1,4 +1,8 @@
-"""The request, which is the body of OpenAI's chat completions on every route."""
+"""The request that the pipeline takes, and `parse_request`, which validates one.
+
+It is the body of OpenAI's chat completions, with some extensions. Every API translates its own body into
+this one. The names of `Request`'s nested types are published in docs/frames.schema.json (see `schema.py`).
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,20 +12,23 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from streamsvc.protocol import limits
-from streamsvc.protocol.dialects import refuse_what_would_matter, with_one_thinking_setting
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.text import well_formed
+from streamsvc.protocol.thinking_fields import normalise_thinking_fields
+from streamsvc.protocol.unsupported_fields import refuse_unsupported_fields
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
-_TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text"
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+_MAX_ENTRIES = {"messages": limits.MAX_MESSAGES, "input": limits.MAX_INPUT_ITEMS, "tools": limits.MAX_TOOLS}
+_MAX_ERROR_LENGTH = 300
 
-_Share = Annotated[float, Meta(ge=0, le=1)]
+_Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Positive = Annotated[int, Meta(ge=1)]
-_Name = Annotated[str, Meta(min_length=1)]
-_Stop = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
+_PositiveInt = Annotated[int, Meta(ge=1)]
+_NonEmptyString = Annotated[str, Meta(min_length=1)]
+_StopText = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 
 
 class _Named(Struct, frozen=True):
@@ -49,7 +56,7 @@ class _Schema(Struct, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
-    schema: Json | None = None  # llama.cpp's place for it
+    schema: Json | None = None  # llama.cpp's clients put the schema here
 
 
 class _StreamOptions(Struct, frozen=True):
@@ -74,15 +81,15 @@ class Request(Struct, frozen=True):
     response_format: ResponseFormat = ResponseFormat("text")
     thinking_budget: Annotated[int, Meta(ge=0)] | None = None
 
-    max_tokens: _Positive | None = None
-    max_completion_tokens: _Positive | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.STOP_STRINGS)] = []
+    max_tokens: _PositiveInt | None = None
+    max_completion_tokens: _PositiveInt | None = None
+    stop: _StopText | Annotated[list[_StopText], Meta(max_length=limits.MAX_STOP_STRINGS)] = []
     ignore_eos: bool = False
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: _Share | None = None
-    min_p: _Share | None = None
+    top_p: _Probability | None = None
+    min_p: _Probability | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
@@ -91,142 +98,168 @@ class Request(Struct, frozen=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
 
-    # These shape the response of one route each.
+    # These affect only the form of the response, and each is read by one route.
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_strs: bool = False
 
     @property
     def thinking(self) -> bool | None:
-        """None leaves it to the template."""
+        """Whether the model is to reason. None leaves it to the template's default."""
         if self.enable_thinking is None and self.reasoning_effort:
             return self.reasoning_effort != "none"
         return self.enable_thinking
 
     @property
     def variables(self) -> Json:
-        """For the template."""
+        """The variables that the chat template is rendered with."""
         switches = {} if self.thinking is None else thinking_switches(self.thinking)
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return switches | effort | self.chat_template_kwargs
 
     @property
     def stop_strings(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in stops if stop]
 
 
 def thinking_switches(on: bool) -> Json:
+    """The template variables that turn reasoning on or off. Templates differ in which one they read."""
     return {"enable_thinking": on, "thinking": on}
 
 
 class Part(Struct):
+    """One part of a message's content."""
+
     type: str = "text"
     text: str | None = None
 
 
-class _Called(Struct):
+class _CalledFunctionShape(Struct):
     name: str
     arguments: Any = None
 
 
-class _Call(Struct):
-    function: _Called
+class _CallShape(Struct):
+    function: _CalledFunctionShape
     id: str | None = None
 
 
-class _Message(Struct):
+class _MessageShape(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[str | Part] | UnsetType | None = UNSET
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_CallShape] | None = None
     tool_call_id: str | None = None
     function_call: None = None
 
 
-class _Function(Struct):
-    name: _Name
+class _FunctionShape(Struct):
+    name: _NonEmptyString
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class _Tool(Struct):
-    function: _Function
+class _ToolShape(Struct):
+    function: _FunctionShape
     type: Literal["function"] = "function"
 
 
-class _Conversation(Struct):
-    """Checks the parts of messages and tools that the service itself reads."""
+class _ConversationShape(Struct):
+    """Validates the fields of messages and tools that the service reads. `Request` keeps them as dicts."""
 
-    messages: list[_Message]
-    tools: list[_Tool] = []
+    messages: list[_MessageShape]
+    tools: list[_ToolShape] = []
 
 
 def given_fields(body: Any) -> Json:
-    """A null counts as absent."""
+    """A well-formed copy of the body's fields. One that is null counts as absent."""
     if not isinstance(body, dict):
         raise RequestError("a request must be a JSON object")
-    for name, most in (("messages", limits.MESSAGES), ("input", limits.ITEMS), ("tools", limits.TOOLS)):
-        if isinstance(given := body.get(name), list | tuple) and len(given) > most:
-            raise RequestError(f"`{name}` has {len(given):,} entries, and the limit is {most:,}", param=name)
+    for name, limit in _MAX_ENTRIES.items():
+        entries = body.get(name)
+        if isinstance(entries, list | tuple) and len(entries) > limit:
+            problem = f"`{name}` has {len(entries):,} entries, and the limit is {limit:,}"
+            raise RequestError(problem, param=name)
     return {name: value for name, value in well_formed(body).items() if value is not None}
 
 
 def checked(value: Json, shape: type[T], where: str = "", *, strict: bool = True) -> T:
-    """`where` is the place of `value` in the request. Unless `strict`, 64.0 is an integer."""
+    """Convert `value` to `shape`, or raise a `RequestError` that names the field.
+
+    `where` is the place of `value` in the request. Unless `strict`, 64.0 is accepted as an integer.
+    """
     try:
         return msgspec.convert(value, shape, strict=strict)
     except msgspec.ValidationError as error:
-        field = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
-        problem = _shorten(f"{where}: {error}".removeprefix(": "))
-        raise RequestError(problem, param=where or (field[1] if field else None)) from None
+        problem = f"{where}: {error}" if where else str(error)
+        raise RequestError(_shorten(problem), param=where or _top_level_field(error)) from None
+
+
+def _top_level_field(error: msgspec.ValidationError) -> str | None:
+    """msgspec ends its message with a path such as "at `$.messages[0].role`"."""
+    path = re.search(r"at `\$\.(\w+)[^`]*`$", str(error))
+    return path[1] if path else None
 
 
 def parse_request(body: Any) -> Request:
-    fields = with_one_thinking_setting(given_fields(body))
-    refuse_what_would_matter(fields, Request.__struct_fields__)
-    request, conversation = checked(fields, Request, strict=False), checked(fields, _Conversation)
+    fields = normalise_thinking_fields(given_fields(body))
+    refuse_unsupported_fields(fields, known=Request.__struct_fields__)
+    request = checked(fields, Request, strict=False)
+    conversation = checked(fields, _ConversationShape)
     for index, message in enumerate(conversation.messages):
         _check_message(message, f"messages[{index}]")
-    for param, schema in (
-        ("response_format", request.response_format),
-        *(("tools", t) for t in request.tools),
-    ):
-        if (size := len(msgspec.json.encode(schema))) > limits.SCHEMA_BYTES:
-            problem = f"a schema in `{param}` has {size:,} bytes, and the limit is {limits.SCHEMA_BYTES:,}"
-            raise RequestError(problem, param=param)
-    if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
+    _check_schema_size(request.response_format, "response_format")
+    for tool in request.tools:
+        _check_schema_size(tool, "tools")
+    token_limits = {request.max_tokens, request.max_completion_tokens} - {None}
+    if len(token_limits) > 1:
         raise RequestError("`max_tokens` and `max_completion_tokens` disagree", param="max_tokens")
     if request.top_logprobs and not request.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
     return request
 
 
-def _check_message(message: _Message, where: str) -> None:
+def _check_schema_size(schema: ResponseFormat | Json, param: str) -> None:
+    size = len(msgspec.json.encode(schema))
+    if size > limits.MAX_SCHEMA_BYTES:
+        problem = f"a schema in `{param}` has {size:,} bytes, and the limit is {limits.MAX_SCHEMA_BYTES:,}"
+        raise RequestError(problem, param=param)
+
+
+def _check_message(message: _MessageShape, where: str) -> None:
     if message.content is UNSET and message.role != "assistant":  # its text may be under a wrong key
         raise RequestError(f"{where} has no `content`", param=where)
     if message.tool_calls and message.role != "assistant":
         raise RequestError(f"{where} has `tool_calls`, which only an assistant makes", param=where)
     if isinstance(message.content, list):
-        text_of(message.content, where)
+        text_of(message.content, where)  # refuses any part that is not text
 
 
 def text_of(content: str | Sequence[str | Part], where: str) -> str:
-    def text(part: str | Part) -> str:
-        if isinstance(part, str):
-            return part
-        if part.type not in _TEXT_PARTS:
-            problem = f"{where} has a part of type {part.type!r}, which is not supported: only text is"
-            raise RequestError(_shorten(problem), code="unsupported_content", param=where)
-        if part.text is None:
-            raise RequestError(f"{where} has a text part without `text`", param=where)
-        return part.text
+    """The text of a message's content. `where` is the message's place in the request, for errors."""
+    if isinstance(content, str):
+        return content
+    return "".join(_part_text(part, where) for part in content)
 
-    return content if isinstance(content, str) else "".join(map(text, content))
+
+def _part_text(part: str | Part, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if part.type not in _TEXT_PART_TYPES:
+        problem = f"{where} has a part of type {part.type!r}, which is not supported: only text is"
+        raise RequestError(_shorten(problem), code="unsupported_content", param=where)
+    if part.text is None:
+        raise RequestError(f"{where} has a text part without `text`", param=where)
+    return part.text
 
 
 def _shorten(message: str) -> str:
-    """An error may quote the request, at any length. Its two ends name the cause and the place."""
-    return message if len(message) <= 300 else f"{message[:150]}…{message[-150:]}"
+    """An error may quote any amount of the request. Keep its two ends, which name the cause and the place."""
+    if len(message) <= _MAX_ERROR_LENGTH:
+        return message
+    half = _MAX_ERROR_LENGTH // 2
+    return f"{message[:half]}…{message[-half:]}"

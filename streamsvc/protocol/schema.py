@@ -19,13 +19,16 @@ class Cancel(msgspec.Struct, tag="cancel"):
 
 
 def schema() -> Json:
-    (server, client), parts = msgspec.json.schema_components([Frame | Error, Generate | Cancel])
-    sides = {"ServerFrame": server, "ClientFrame": client}
+    (server, client), components = msgspec.json.schema_components([Frame | Error, Generate | Cancel])
+    unions = {
+        "ServerFrame": {"anyOf": server["anyOf"]},
+        "ClientFrame": {"anyOf": client["anyOf"]},
+    }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "streamsvc frames",
-        "anyOf": [{"$ref": f"#/$defs/{side}"} for side in sides],
-        "$defs": {side: {"anyOf": union["anyOf"]} for side, union in sides.items()} | parts,
+        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in unions],
+        "$defs": unions | components,
     }
 
 

@@ -1,4 +1,7 @@
-"""JSON as clients really send it, made safe to tokenize and to send back."""
+"""Decodes JSON as clients really send it, and makes it safe to tokenize and to send back.
+
+Real requests have byte order marks and lone surrogates. They may also be too large or too deep to process.
+"""
 
 import json
 import math
@@ -15,38 +18,45 @@ def _refuse_constant(name: str) -> NoReturn:
 
 def load_json(data: str | bytes) -> Any:
     """Unlike msgspec's decoder, this takes a BOM and lone surrogates. Raises `ValueError`."""
+    if isinstance(data, str):
+        data = data.removeprefix("\ufeff")
     try:
-        return json.loads(
-            data.removeprefix("\ufeff") if isinstance(data, str) else data, parse_constant=_refuse_constant
-        )
+        return json.loads(data, parse_constant=_refuse_constant)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def decode_json(data: str | bytes) -> Any:
-    if len(data) > (most := limits.PUNCTUATION):
-        marks: Any = ",[{" if isinstance(data, str) else b",[{"
-        if sum(map(data.count, marks)) > most:
-            problem = f"the request has more than {most:,} commas and opening brackets"
-            raise RequestError(problem, code="request_too_large", status=413)
+    """Decode a request's body. Raises `RequestError`."""
+    _check_delimiter_count(data)
     try:
         return load_json(data)
     except ValueError as error:
         raise RequestError(f"invalid JSON: {error}", code="invalid_json") from None
 
 
+def _check_delimiter_count(data: str | bytes) -> None:
+    limit = limits.MAX_JSON_DELIMITERS
+    if len(data) <= limit:
+        return
+    delimiters: Any = ",[{" if isinstance(data, str) else b",[{"
+    if sum(data.count(delimiter) for delimiter in delimiters) > limit:
+        problem = f"the request has more than {limit:,} commas and opening brackets"
+        raise RequestError(problem, code="request_too_large", status=413)
+
+
 def well_formed(value: Any, depth: int = 0) -> Any:
     """A copy in plain JSON types, with U+FFFD for each lone surrogate (half of an emoji that was cut)."""
     if isinstance(value, str):
-        return (
-            value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        )
+        if value.isascii():
+            return value
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, float) and not math.isfinite(value):  # from MessagePack, or as 1e999
         raise RequestError(f"the request holds the number {value}, which JSON doesn't have")
     if value is None or isinstance(value, int | float):
         return value
-    if depth > limits.DEPTH:
-        raise RequestError(f"the request is nested more than {limits.DEPTH} levels deep")
+    if depth > limits.MAX_JSON_DEPTH:
+        raise RequestError(f"the request is nested more than {limits.MAX_JSON_DEPTH} levels deep")
     if isinstance(value, Mapping):
         return {well_formed(str(key)): well_formed(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -55,7 +65,7 @@ def well_formed(value: Any, depth: int = 0) -> Any:
 
 
 def as_object(arguments: Any) -> dict[str, Any] | None:
-    """Arguments as a dict, or None if they are no JSON object."""
+    """A call's arguments, given as text or parsed, as a dict. None if they are not a JSON object."""
     try:
         value = well_formed(load_json(arguments)) if isinstance(arguments, str) else arguments
     except (ValueError, RequestError):
