@@ -1,6 +1,7 @@
-"""The models of the chat tests: a tiny one for each format, and the real families if they are at hand.
+"""The models that tests run on, and shorthands for writing messages.
 
-STREAMSVC_FAMILIES names a folder with `build.py`, which assembles the real tokenizers, and their templates.
+There is a tiny model for each format. The real families are used too if STREAMSVC_FAMILIES names a folder
+that has their templates and `build.py`, which assembles their tokenizers.
 """
 
 import json
@@ -10,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 from functools import cache, cached_property
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
@@ -21,6 +24,7 @@ from streamsvc import ChatCodec, LoadError
 from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from tests import tiny
 
+# Each real family's format. A name after a slash is another template for the same tokenizer.
 REAL = {
     "qwen3": "qwen3",
     "qwen3.5": "qwen3-xml",
@@ -36,24 +40,31 @@ REAL = {
     "phi3": "plain",
 }
 FORMATS = {f"tiny-{name}": tiny.FORMAT_OF.get(name, name) for name in tiny.TOKENS} | REAL
-WITHOUT_TOOLS = ("tiny-plain", "phi3", "deepseek-v3.1")  # their templates don't show them
-WITHOUT_PAST_CALLS = ("tiny-plain", "phi3", "tiny-taught")  # their templates don't show them
+WITHOUT_TOOLS = ("tiny-plain", "phi3", "deepseek-v3.1")  # their templates don't show tools
+WITHOUT_PAST_CALLS = ("tiny-plain", "phi3", "tiny-taught")  # their templates don't show past calls
 
-# Only the tests that name one of these run on it. Each has its name on the hub, and its format.
-ON_THE_HUB = {"smollm3": ("HuggingFaceTB/SmolLM3-3B", "qwen3")}
+
+class HubFamily(NamedTuple):
+    hub_name: str
+    format: str
+
+
+# Only the tests that name one of these run on it.
+ON_THE_HUB = {"smollm3": HubFamily("HuggingFaceTB/SmolLM3-3B", format="qwen3")}
 
 _scratch = tempfile.TemporaryDirectory(prefix="streamsvc-tests-")
 
 
 def having(*formats, variants=True):
     """Parametrise `family` over the models with one of these formats, or over all."""
-    names = [
-        n for n, format in FORMATS.items() if format in (formats or [format]) and (variants or "/" not in n)
-    ]
-    return pytest.mark.parametrize("family", names, indirect=True)
+    names = [name for name, format in FORMATS.items() if not formats or format in formats]
+    if not variants:
+        names = [name for name in names if "/" not in name]
+    return only(*names)
 
 
 def only(*names):
+    """Parametrise `family` over these models."""
     return pytest.mark.parametrize("family", names, indirect=True)
 
 
@@ -64,20 +75,22 @@ def _folder(name):
         tiny.write_family(folder, name.removeprefix("tiny-"))
         return folder
     if name in ON_THE_HUB:
-        return _small_files(ON_THE_HUB[name][0])
+        return _download_tokenizer(ON_THE_HUB[name].hub_name)
     built = Path(__file__).parents[1] / ".cache" / "families"
-    subprocess.run([sys.executable, _source() / "build.py", built, name], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, _families_folder() / "build.py", built, name], check=True, capture_output=True
+    )
     return built / name
 
 
-def _small_files(hub_name):
+def _download_tokenizer(hub_name):
     try:
         return ModelFiles.find(hub_name).folder
     except LoadError as error:
         pytest.skip(f"the tokenizer and template can't be fetched: {error}")
 
 
-def _source():
+def _families_folder():
     if not os.environ.get("STREAMSVC_FAMILIES"):
         pytest.skip("STREAMSVC_FAMILIES is not set, so the real tokenizers and templates are not at hand")
     return Path(os.environ["STREAMSVC_FAMILIES"])
@@ -93,13 +106,15 @@ def _tokenizers(folder):
 
 @cache
 class Family:
+    """One model's tokenizer and codec. Each is loaded once, and shared by all tests."""
+
     def __init__(self, name):
         base, _, variant = name.partition("/")
         self.name = name
-        self.format = ON_THE_HUB[name][1] if name in ON_THE_HUB else FORMATS[name]
+        self.format = ON_THE_HUB[name].format if name in ON_THE_HUB else FORMATS[name]
         self.folder = _folder(base)
-        self.template = _source() / base / "variants" / f"{variant}.jinja" if variant else None
-        self.tokenizer, self._plain = _tokenizers(self.folder)
+        self.template = _families_folder() / base / "variants" / f"{variant}.jinja" if variant else None
+        self.tokenizer, self._plain_tokenizer = _tokenizers(self.folder)
         self.control = self.tokenizer.get_added_vocab()  # in these models, every added token
         self._spelling = {id: token for token, id in self.control.items()}
         self.takes_tools = name not in WITHOUT_TOOLS
@@ -116,6 +131,7 @@ class Family:
             return ChatCodec(self.folder, chat_template=self.template)
 
     def reference(self, messages, chat_template_kwargs=None, **options):
+        """The ids that transformers gives for the conversation."""
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         source = self.template and self.template.read_text()
         variables = chat_template_kwargs or {}
@@ -127,28 +143,29 @@ class Family:
         """The ids of text in which `⟦X⟧` is the control token X, and everything else is ordinary tokens."""
         ids = []
         for index, part in enumerate(re.split("[⟦⟧]", marked)):
-            if index % 2:
+            if index % 2 == 1:  # between the brackets
                 ids.append(self.control[part])
             else:
-                for piece in part if by_letter else [part]:
-                    ids += self._plain.encode(piece, add_special_tokens=False).ids
+                pieces = list(part) if by_letter else [part]
+                for piece in pieces:
+                    ids += self._plain_tokenizer.encode(piece, add_special_tokens=False).ids
         return ids
 
     def marked(self, ids):
         """The inverse of `ids`."""
-        parts, run = [], []
-        for id in [*ids, None]:
-            if id is None or id in self._spelling:
-                parts += [self._plain.decode(run), "" if id is None else f"⟦{self._spelling[id]}⟧"]
-                run = []
+        parts = []
+        for is_control, run in groupby(ids, lambda id: id in self._spelling):
+            if is_control:
+                parts += [f"⟦{self._spelling[id]}⟧" for id in run]
             else:
-                run.append(id)
+                parts.append(self._plain_tokenizer.decode(list(run)))
         return "".join(parts)
 
     def prompt(self, messages, **request):
         return self.marked(self.codec.encode(messages, **request).ids)
 
     def controls(self, ids):
+        """The spellings of the control tokens among these ids."""
         return [self._spelling[id] for id in ids if id in self._spelling]
 
 
@@ -176,9 +193,10 @@ def system(content):
 
 
 def assistant(content="", *calls, **fields):
-    return {"role": "assistant", "content": content, **fields} | (
-        {"tool_calls": list(calls)} if calls else {}
-    )
+    message = {"role": "assistant", "content": content, **fields}
+    if calls:
+        message["tool_calls"] = list(calls)
+    return message
 
 
 def result(content, id="call_a"):

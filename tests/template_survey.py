@@ -5,6 +5,7 @@
 Each template gets a tiny tokenizer whose control tokens are the markup that the reference renders.
 """
 
+import copy
 import json
 import re
 import sys
@@ -17,11 +18,17 @@ from tests.families import assistant, call, result, system, tool, user
 from tests.tiny import write_tokenizer
 
 MARKUP = re.compile(r"<[|｜][^<>\s]*[|｜]>|<\|\w+>|<\w+\|>|</?[\w:]+>|\[/?[A-Z_]+\]|\[gMASK\]")
-NO_TOKENS = ("</function>", "</parameter>", "<city>", "</city>", "<days>", "</days>")
+# These look like markup, but are ordinary text in every model.
+NOT_TOKENS = ("</function>", "</parameter>", "<city>", "</city>", "<days>", "</days>")
+BOS_AND_EOS = ["<BOS>", "<EOS>"]
+
+
+class WrongPrompt(Exception):
+    """The codec mishandles a template that it has accepted."""
 
 
 def conversations(x):
-    """Each with its tools. `x` goes into every text."""
+    """Sample conversations, each with its tools. `x` goes into every text."""
     arguments = {"city": f"Paris{x}", "days": 2}
     calling = assistant("", call(arguments, "abcdefghi"), reasoning_content=f"Look it up{x}.")
     loop = [user(f"Weather?{x}"), calling, result(f"Sunny{x}", "abcdefghi") | {"name": "get_weather"}]
@@ -33,58 +40,85 @@ def conversations(x):
 
 
 def reference(tokenizer, messages, tools, **options):
+    """What transformers gives, or None if the template refuses the conversation."""
     try:
         return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, **options)
     except Exception:
         return None
 
 
+def find_markup(source, folder):
+    """The markup in the template's source and in what it renders."""
+    tokenizer = write_tokenizer(folder, BOS_AND_EOS, template=source)
+    rendered = "".join(reference(tokenizer, *case, tokenize=False) or "" for case in conversations(""))
+    in_source = [token for token in MARKUP.findall(source) if "{" not in token]
+    return sorted({*MARKUP.findall(rendered), *in_source} - {*BOS_AND_EOS, *NOT_TOKENS})
+
+
+def with_text_arguments(messages):
+    messages = copy.deepcopy(messages)
+    for message in messages:
+        for tool_call in message.get("tool_calls", []):
+            tool_call["function"]["arguments"] = json.dumps(tool_call["function"]["arguments"])
+    return messages
+
+
+def check_repair_was_needed(tokenizer, messages, tools, ids):
+    """A repair is allowed only where the reference raises, or loses a text that we keep."""
+    ours = tokenizer.decode(ids)
+    theirs = reference(tokenizer, messages, tools, tokenize=False) or ""
+    texts = [message["content"] or "Paris" for message in messages]
+    texts += [reasoning for reasoning in ("Look it up.", "Hm.") if reasoning in ours]
+    if all(text in theirs for text in texts):
+        raise WrongPrompt(f"renders {ours!r}, not {theirs!r}")
+
+
+def check_conversation(codec, tokenizer, harmless, hostile):
+    """Takes one conversation without and with markup in its texts. Yields notes on what the codec did."""
+    messages, tools = harmless
+    hostile_messages, hostile_tools = hostile
+    try:
+        ids = codec.encode(messages, tools=tools).ids
+    except RequestError as error:
+        if error.code != "tools_not_supported":
+            if reference(tokenizer, messages, tools, tokenize=False):
+                raise WrongPrompt(f"refuses what the reference renders: {error}") from None
+            yield "refused as the reference does"
+            return
+        yield "tools refused"
+        tools = hostile_tools = None
+        try:
+            ids = codec.encode(messages).ids
+        except RequestError:
+            return
+
+    control_ids = set(tokenizer.get_added_vocab().values())
+    hostile_ids = codec.encode(hostile_messages, tools=hostile_tools).ids
+    if [id for id in hostile_ids if id in control_ids] != [id for id in ids if id in control_ids]:
+        raise WrongPrompt("request text changed the control ids")
+
+    forms = (messages, with_text_arguments(messages))
+    if ids not in [reference(tokenizer, form, tools, return_dict=False) for form in forms]:
+        check_repair_was_needed(tokenizer, messages, tools, ids)
+        yield "repaired"
+
+
 def survey(source, folder):
-    tokenizer = write_tokenizer(folder, ["<BOS>", "<EOS>"], template=source)
-    rendered = [reference(tokenizer, *case, tokenize=False) or "" for case in conversations("")]
-    whole = [token for token in MARKUP.findall(source) if "{" not in token]
-    added = sorted(set(MARKUP.findall("".join(rendered)) + whole) - {"<BOS>", "<EOS>", *NO_TOKENS})
-    tokenizer = write_tokenizer(folder, ["<BOS>", "<EOS>", *added], template=source)
+    """The verdict on one template, and its details."""
+    markup = find_markup(source, folder)
+    tokenizer = write_tokenizer(folder, BOS_AND_EOS + markup, template=source)
     try:
         codec = ChatCodec(folder)
     except LoadError as error:
         return "refused", str(error)
-    detected = codec.format
-    control, notes = set(tokenizer.get_added_vocab().values()), Counter()
-    for (messages, tools), (hostile, hostile_tools) in zip(
-        conversations(""), conversations("".join(added)), strict=True
-    ):
-        try:
-            ids = codec.encode(messages, tools=tools).ids
-        except RequestError as error:
-            if error.code != "tools_not_supported":
-                if reference(tokenizer, messages, tools, tokenize=False):
-                    return "WRONG", f"refuses what the reference renders: {error}"
-                notes["refused as the reference does"] += 1
-                continue
-            notes["tools refused"] += 1
-            tools = hostile_tools = None
-            try:
-                ids = codec.encode(messages).ids
-            except RequestError:
-                continue
-        attacked = codec.encode(hostile, tools=hostile_tools).ids
-        if [id for id in attacked if id in control] != [id for id in ids if id in control]:
-            return "WRONG", "request text changed the control ids"
-        as_text = json.loads(json.dumps(messages))
-        for made in (made for message in as_text for made in message.get("tool_calls", [])):
-            made["function"]["arguments"] = json.dumps(made["function"]["arguments"])
-        if ids not in [
-            reference(tokenizer, given, tools, return_dict=False) for given in (messages, as_text)
-        ]:
-            # A repair is allowed only where the reference raises, or loses a text that we keep.
-            text = reference(tokenizer, messages, tools, tokenize=False) or ""
-            texts = [message["content"] or "Paris" for message in messages]
-            texts += [thought for thought in ("Look it up.", "Hm.") if thought in tokenizer.decode(ids)]
-            if all(sent in text for sent in texts):
-                return "WRONG", f"renders {tokenizer.decode(ids)!r}, not {text!r}"
-            notes["repaired"] += 1
-    return "renders", f"format {detected}" + "".join(f", {count} {note}" for note, count in notes.items())
+    notes = Counter()
+    try:
+        for harmless, hostile in zip(conversations(""), conversations("".join(markup)), strict=True):
+            notes.update(check_conversation(codec, tokenizer, harmless, hostile))
+    except WrongPrompt as error:
+        return "WRONG", str(error)
+    details = [f"format {codec.format}", *(f"{count} {note}" for note, count in notes.items())]
+    return "renders", ", ".join(details)
 
 
 def main(templates):
@@ -95,7 +129,7 @@ def main(templates):
         verdicts[verdict] += 1
         print(f"{verdict:8} {path.stem}: {detail}")
     print(dict(verdicts))
-    sys.exit(bool(verdicts["WRONG"]))
+    sys.exit(1 if verdicts["WRONG"] else 0)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,12 @@ from tests.server.serving import scripted_pipeline, serving
 
 @having(*CALLERS, variants=False)
 async def test_offline_websocket_and_folded_replies_are_equal(family, monkeypatch):
-    opening = family.prompt([user("Hi")]).rstrip().endswith("⟦<think>⟧")
-    thought = THINK.get(family.format, "").format("Plan é.")
-    marked = thought.removeprefix("⟦<think>⟧" * opening) + CALL[family.format] + f"⟦{STOP[family.format]}⟧"
-    request = {"messages": [user("Hi")], "tools": [tool()] * family.takes_tools}
+    reasoning = "Plan é." if family.format in THINK else ""
+    reasoning_block = THINK.get(family.format, "").format(reasoning)
+    if family.prompt([user("Hi")]).rstrip().endswith("⟦<think>⟧"):
+        reasoning_block = reasoning_block.removeprefix("⟦<think>⟧")
+    marked = reasoning_block + CALL[family.format] + f"⟦{STOP[family.format]}⟧"
+    request = {"messages": [user("Hi")], "tools": [tool()] if family.takes_tools else []}
 
     @asynccontextmanager
     async def scripted(options):
@@ -28,18 +30,18 @@ async def test_offline_websocket_and_folded_replies_are_equal(family, monkeypatc
 
     monkeypatch.setattr("streamsvc.offline.open_pipeline", scripted)
     with LLM(family.folder) as llm:  # inside a running event loop, as in a notebook
-        reply, frames = llm.chat(**request), list(llm.stream(**request))
+        reply = llm.chat(**request)
+        frames = list(llm.stream(**request))
     async with serving(marked, family=family.name) as server, Client(server.url) as client:
         served = await client.chat(**request)
 
-    assert summary(reply) == ("Plan é." * bool(thought), "", [WEATHER])
-    assert (reply.token_ids, reply.raw_text) == (family.ids(marked), marked.replace("⟦", "").replace("⟧", ""))
-    assert anonymous(reply) == anonymous(
-        family.codec.parse(family.codec.encode(**request), family.ids(marked))
-    )
-    assert (
-        anonymous(replace(reply, token_ids=[], raw_text="")) == anonymous(fold(frames)) == anonymous(served)
-    )
+    assert summary(reply) == (reasoning, "", [WEATHER])
+    assert reply.token_ids == family.ids(marked)
+    assert reply.raw_text == marked.replace("⟦", "").replace("⟧", "")
+    parsed = family.codec.parse(family.codec.encode(**request), family.ids(marked))
+    assert anonymous(reply) == anonymous(parsed)
+    without_offline_fields = replace(reply, token_ids=[], raw_text="")
+    assert anonymous(without_offline_fields) == anonymous(fold(frames)) == anonymous(served)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +67,8 @@ def test_a_batch_keeps_its_order_and_shows_progress(llm, capsys):
         llm.chat([trained.GREETING, [{"content": "x"}]])
 
 
-def test_leaving_a_stream_frees_its_seat(llm):
-    for _ in range(12):  # of four seats
+def test_leaving_a_stream_frees_its_place_in_the_batch(llm):
+    for _ in range(12):  # more than `max_running`
         for frame in llm.stream(trained.GREETING, ignore_eos=True):
             if frame.type == "reasoning":
                 break

@@ -1,4 +1,4 @@
-"""Small model folders, one a format: a tokenizer trained on the spot, and a template from `templates/`."""
+"""Writes a small model folder for each format: a freshly trained tokenizer, and one of `templates/`."""
 
 import json
 from functools import cache
@@ -9,18 +9,19 @@ from transformers import PreTrainedTokenizerFast
 
 TEMPLATES = Path(__file__).parent / "templates"
 
-_CHATML = "<|endoftext|> <|im_end|> <|im_start|> <|image_pad|>"
-_QWEN = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
+_CHATML_TOKENS = "<|endoftext|> <|im_end|> <|im_start|> <|image_pad|>"
+_QWEN_TOKENS = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
 
-# Special tokens (the first starts a text, the second ends a turn), then control tokens that aren't special.
+# For each family, its special tokens and then its other control tokens, separated by spaces.
+# The first special token is its BOS, and the second its EOS.
 TOKENS = {
-    "plain": (_CHATML, ""),
-    "qwen3": (_CHATML, _QWEN),
-    "qwen3-xml": (_CHATML, _QWEN),
-    "taught": (_CHATML, _QWEN),
+    "plain": (_CHATML_TOKENS, ""),
+    "qwen3": (_CHATML_TOKENS, _QWEN_TOKENS),
+    "qwen3-xml": (_CHATML_TOKENS, _QWEN_TOKENS),
+    "taught": (_CHATML_TOKENS, _QWEN_TOKENS),
     "glm": (
         "<sop> <|endoftext|> <|system|> <|user|> <|assistant|> <|observation|>",
-        f"{_QWEN} <arg_key> </arg_key> <arg_value> </arg_value> <|image|>",
+        f"{_QWEN_TOKENS} <arg_key> </arg_key> <arg_value> </arg_value> <|image|>",
     ),
     "gemma4": (
         '<bos> <eos> <|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|image|>'
@@ -52,7 +53,7 @@ system thought\n analysis commentary final to=functions.get_weather json Hello c
 
 
 @cache
-def _base():
+def _base_tokenizer_json():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -63,19 +64,21 @@ def _base():
 
 
 def write_tokenizer(folder, special, added=(), template=None):
-    backend = Tokenizer.from_str(_base())
+    backend = Tokenizer.from_str(_base_tokenizer_json())
     backend.add_special_tokens(list(special))
     backend.add_tokens(
         [AddedToken(token, normalized=False) if isinstance(token, str) else token for token in added]
     )
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=special[0], eos_token=special[1])
+    bos, eos, *_ = special
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos, eos_token=eos)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    stops = [tokenizer.vocab[token] for token in special if token in (special[1], "<|endoftext|>")]
+    stops = [tokenizer.vocab[token] for token in special if token in (eos, "<|endoftext|>")]
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     return tokenizer
 
 
 def write_family(folder, name):
-    special, added = (tokens.split() for tokens in TOKENS[name])
-    return write_tokenizer(folder, special, added, (TEMPLATES / f"{name}.jinja").read_text())
+    special, added = TOKENS[name]
+    template = (TEMPLATES / f"{name}.jinja").read_text()
+    return write_tokenizer(folder, special.split(), added.split(), template)

@@ -1,4 +1,4 @@
-"""Past calls, for templates that show none."""
+"""Past tool calls are written into the content, in the model's own syntax, if the template shows none."""
 
 import json
 import random
@@ -10,13 +10,13 @@ import pytest
 from streamsvc import ChatCodec
 from streamsvc.chat.formats import FORMATS
 from tests.chat.outputs import CALL, bare_prompt, summary
-from tests.chat.prompt.test_continuation import Talk
-from tests.chat.test_properties import hostile_words, text, value
+from tests.chat.prompt.chained import ChainedConversation
+from tests.chat.random_text import hostile_words, random_text, random_value
 from tests.families import Family, assistant, call, only, result, system, tool, user
 
-WRITERS = [name for name, format in FORMATS.items() if format.write_calls]
+WRITABLE_FORMATS = [name for name, format in FORMATS.items() if format.write_calls]
 PARIS = {"city": "Paris", "days": 2}
-taught = only("tiny-taught", "smollm3")
+without_past_calls = only("tiny-taught", "smollm3")
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +35,10 @@ def load(tmp_path_factory):
 
 def test_every_call_syntax_but_harmonys_can_be_written():
     callers = {name for name, format in FORMATS.items() if format.call}
-    assert callers - set(WRITERS) == {"harmony"}
+    assert callers - set(WRITABLE_FORMATS) == {"harmony"}
 
 
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", WRITABLE_FORMATS)
 def test_a_call_is_written_as_the_model_writes_it(load, format):
     family, codec = load(format)
     for arguments in (PARIS, json.dumps(PARIS)):
@@ -55,15 +55,17 @@ def test_other_formats_get_bare_json(load, format):
 
 def random_calls(rng, words, format):
     """Calls, and the tools that give their arguments' types."""
-    calls, tools = [], []
+    calls = []
+    tools = []
     for number in range(rng.randint(1, 3)):
-        name = f"{text(rng, words)}{number}"
+        name = f"{random_text(rng, words)}{number}"
         if format not in ("qwen3", "hermes", "llama3"):  # the others don't quote names
             name = re.sub(r"[\s>{]", "", name)
-        arguments, schemas = {}, {}
+        arguments = {}
+        schemas = {}
         for _ in range(rng.randint(0, 4)):
-            key = text(rng, words)
-            kind, arguments[key] = value(rng, words)
+            key = random_text(rng, words)
+            kind, arguments[key] = random_value(rng, words)
             schemas[key] = {"type": kind}
         calls.append((name, arguments))
         tools.append(tool(name, **schemas))
@@ -71,17 +73,17 @@ def random_calls(rng, words, format):
 
 
 @pytest.mark.parametrize("shown", ["m.content", "m.content | trim"])
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", WRITABLE_FORMATS)
 def test_what_is_written_parses_back(load, format, shown):
     family, codec = load(format, shown)
     rng = random.Random(6)
     words = hostile_words(family, rng)
     for _ in range(150):
         calls, tools = random_calls(rng, words, format)
-        content = rng.choice(["", text(rng, words)])
-        spell = rng.choice([dict, json.dumps])
-        made = [call(spell(arguments), f"id{n}", name) for n, (name, arguments) in enumerate(calls)]
-        ids = codec.encode([assistant(content, *made)]).ids
+        content = rng.choice(["", random_text(rng, words)])
+        serialise = rng.choice([dict, json.dumps])
+        tool_calls = [call(serialise(arguments), f"id{n}", name) for n, (name, arguments) in enumerate(calls)]
+        ids = codec.encode([assistant(content, *tool_calls)]).ids
         reply = codec.parse(bare_prompt(family, tools=tools), ids, "stop")
         assert summary(reply) == ("", content, calls), family.marked(ids)
 
@@ -89,7 +91,7 @@ def test_what_is_written_parses_back(load, format, shown):
 @pytest.mark.parametrize(
     "shown", ["m.content", "m.content | tojson", "m.content | replace('\\n', ' ') | upper", "m.content | e"]
 )
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", WRITABLE_FORMATS)
 def test_control_ids_follow_the_structure_of_the_calls_alone(load, format, shown):
     family, codec = load(format, shown)
 
@@ -97,22 +99,25 @@ def test_control_ids_follow_the_structure_of_the_calls_alone(load, format, shown
         calls = [call({fill() + " ": fill(), "deep": [{fill() + " ": fill()}]}, id, fill()) for id in "ab"]
         return family.controls(codec.encode([assistant(fill(), *calls)]).ids)
 
-    expected = controls(load(format)[1], lambda: "word")
+    _, unfiltered_codec = load(format)
+    expected = controls(unfiltered_codec, lambda: "word")
     assert expected
     rng = random.Random(7)
     words = hostile_words(family, rng)
     for _ in range(30):
-        assert controls(codec, lambda: text(rng, words, edges="")) == expected
+        assert controls(codec, lambda: random_text(rng, words, edges="")) == expected
 
 
 def test_a_template_that_cuts_content_shows_no_part_of_a_stand_in(load):
     family, codec = load("qwen3", "m.content[:25]")
-    stand_in = codec._codec._chat._stand_ins.of["<tool_call>"]
-    prompt = family.marked(codec.encode([assistant("", call(PARIS))]).ids)
-    assert len(prompt) == 25 and prompt not in stand_in
+    messages = [assistant("", call(PARIS))]
+    first = family.marked(codec.encode(messages).ids)
+    second = family.marked(codec.encode(messages).ids)
+    assert len(first) == len(second) == 25
+    assert first != second  # a part of the codec's stand-in would be the same each time
 
 
-@taught
+@without_past_calls
 def test_parallel_calls_stay_in_one_message_with_their_text(family):
     calls = assistant("Looking.", call(PARIS, "a"), call(PARIS, "b"))
     messages = [user("Hi"), calls, result("Rain", "b"), result("Sun", "a")]
@@ -127,7 +132,7 @@ def test_parallel_calls_stay_in_one_message_with_their_text(family):
         assert prefilled.endswith(expected + "It is")
 
 
-@taught
+@without_past_calls
 @pytest.mark.parametrize("thinking", [True, False])
 def test_a_resent_turn_extends_the_ids_that_the_model_wrote(family, thinking):
     request = {"tools": [tool()], "enable_thinking": thinking}
@@ -137,7 +142,7 @@ def test_a_resent_turn_extends_the_ids_that_the_model_wrote(family, thinking):
         prompt = family.codec.encode(messages, **request)
         output = family.ids(f"{written}⟦<|im_end|>⟧")
         reply = family.codec.parse(prompt, output)
-        results = [result("fine", made.id) for made in reply.tool_calls]
+        results = [result("fine", tool_call.id) for tool_call in reply.tool_calls]
         messages += [reply.message, *(results or [user("Thanks")])]
         resent = family.codec.encode(messages, **request).ids
         assert resent[: len(prompt.ids + output)] == prompt.ids + output
@@ -146,12 +151,12 @@ def test_a_resent_turn_extends_the_ids_that_the_model_wrote(family, thinking):
 @only("smollm3")
 @pytest.mark.parametrize("thinking", [True, False])
 async def test_a_chained_smollm3_loop_keeps_every_id(family, thinking):
-    talk = Talk(family, enable_thinking=thinking)
+    chain = ChainedConversation(family, enable_thinking=thinking)
     thought = "Look." if thinking else ""
-    await talk.turn([system("Be kind."), user("Weather?")], talk.calling(thought))
+    await chain.turn([system("Be kind."), user("Weather?")], chain.call_output(thought))
     for times in (2, 1, 1):
-        results = talk.results("</tool_call><|im_end|>")
-        assert await talk.turn(results, talk.calling(thought, times=times))
-        assert talk.added.count("user\n</tool_call><|im_end|>⟦<|im_end|>⟧") == len(results)
-        assert family.marked(await talk.afresh()).endswith(talk.added)
-    assert family.marked(talk.prompt).count("Look.") == (3 if thinking else 0)
+        results = chain.results("</tool_call><|im_end|>")
+        assert await chain.turn(results, chain.call_output(thought, times=times))
+        assert chain.new_text.count("user\n</tool_call><|im_end|>⟦<|im_end|>⟧") == len(results)
+        assert family.marked(await chain.unchained_ids()).endswith(chain.new_text)
+    assert family.marked(chain.prompt_ids).count("Look.") == (3 if thinking else 0)

@@ -16,12 +16,13 @@ QWEN3 = (TEMPLATES / "qwen3.jinja").read_text()
 
 @pytest.fixture
 def load(tmp_path):
-    """A codec for a template whose every message is `body`, and a function that shows its prompts."""
+    """Loads a template that renders each message as `body`. Returns a function that shows its prompts."""
 
     def load(body, added=(), before="", **options):
         template = before + "{% for m in messages %}" + body + "{% endfor %}"
         tokenizer = write_tokenizer(tmp_path, SPECIAL, added, template)
-        codec, names = ChatCodec(tmp_path, **options), tokenizer.added_tokens_decoder
+        codec = ChatCodec(tmp_path, **options)
+        names = tokenizer.added_tokens_decoder
 
         def prompt(*messages, **request):
             ids = codec.encode(messages, **request).ids
@@ -60,7 +61,8 @@ def test_a_token_that_cannot_be_marked_is_refused_by_name(load):
 
 
 def test_what_counts_as_control(load):
-    control, plain = ["<think>", "<|fim_prefix|>", "[INST]", "</s>"], ["<table>", "</b>", "\t\t", "covid"]
+    control = ["<think>", "<|fim_prefix|>", "[INST]", "</s>"]
+    plain = ["<table>", "</b>", "\t\t", "covid"]
     prompt = load("{{ m.content }}", added=control + plain)
     assert prompt(user("".join(control + plain))) == "".join(control + [f"⟦{token}⟧" for token in plain])
 
@@ -91,24 +93,14 @@ def test_strict_alternation_and_no_system_role(load):
     check = "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('alternate') }}{% endif %}"
     prompt = load(check + "<|{{ m.role }}|>{{ m.content }}")
     conversation = [system("a"), user("b"), assistant("c", call({})), result("d"), user("e")]
-    made = '{"name": "get_weather", "arguments": {}}'
-    assert prompt(*conversation) == f"⟦<|user|>⟧a\n\nb⟦<|assistant|>⟧c\n\n{made}⟦<|user|>⟧d\n\ne"
+    written_call = '{"name": "get_weather", "arguments": {}}'
+    assert prompt(*conversation) == f"⟦<|user|>⟧a\n\nb⟦<|assistant|>⟧c\n\n{written_call}⟦<|user|>⟧d\n\ne"
 
 
 def test_a_vocabulary_whose_merges_reach_a_control_token(tmp_path):
     """As SentencePiece models have it: control tokens in the base vocabulary, a prefix space, byte tokens."""
-    tokens = [
-        "<unk>",
-        "<e>",
-        "▁",
-        "<",
-        "e",
-        ">",
-        "<e",
-        "a",
-        "▁a",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-    ]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokens = ["<unk>", "<e>", "▁", "<", "e", ">", "<e", "a", "▁a", *byte_tokens]
     merges = [("<", "e"), ("<e", ">"), ("▁", "a")]
     vocabulary = {token: id for id, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
@@ -127,7 +119,9 @@ def test_a_vocabulary_whose_merges_reach_a_control_token(tmp_path):
 
 
 @pytest.fixture
-def qwen(tmp_path):
+def load_qwen(tmp_path):
+    """Loads the tiny Qwen 3 with another template, which is saved as Windows would save it."""
+
     def with_template(source, **options):
         (tmp_path / "other.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
         return ChatCodec(tmp_path, chat_template=tmp_path / "other.jinja", **options)
@@ -136,31 +130,31 @@ def qwen(tmp_path):
     return with_template
 
 
-def test_a_template_saved_on_windows(qwen, tmp_path):
-    assert qwen(QWEN3).encode([user("Hi")]).ids == ChatCodec(tmp_path).encode([user("Hi")]).ids
+def test_a_template_saved_on_windows(load_qwen, tmp_path):
+    assert load_qwen(QWEN3).encode([user("Hi")]).ids == ChatCodec(tmp_path).encode([user("Hi")]).ids
 
 
-def test_tools_are_refused_where_calls_would_come_back_as_prose(qwen):
+def test_tools_are_refused_where_calls_would_come_back_as_text(load_qwen):
     unknown = QWEN3.replace('{"name": "', "run ")
-    assert qwen(unknown).format == "think"
-    for codec in (qwen(unknown), qwen(QWEN3, format="plain")):
+    assert load_qwen(unknown).format == "think"
+    for codec in (load_qwen(unknown), load_qwen(QWEN3, format="plain")):
         with pytest.raises(RequestError, match=r"prose.*--format"):
             codec.encode([user("Hi")], tools=[tool()])
-    assert qwen(unknown, format="qwen3").encode([user("Hi")], tools=[tool()]).ids
+    assert load_qwen(unknown, format="qwen3").encode([user("Hi")], tools=[tool()]).ids
 
 
 @pytest.mark.parametrize(
-    ("lesson", "format"), [("<tool_call>", "qwen3"), ("<tool_call><function=f>", "qwen3-xml")]
+    ("description", "format"), [("<tool_call>", "qwen3"), ("<tool_call><function=f>", "qwen3-xml")]
 )
-def test_a_template_that_only_teaches_its_calls(qwen, lesson, format):
-    assert qwen("{{ tools }}" + lesson + (TEMPLATES / "plain.jinja").read_text()).format == format
+def test_a_template_that_only_describes_its_calls(load_qwen, description, format):
+    assert load_qwen("{{ tools }}" + description + (TEMPLATES / "plain.jinja").read_text()).format == format
 
 
-def test_a_format_that_cannot_apply(qwen):
+def test_a_format_that_cannot_apply(load_qwen):
     with pytest.raises(LoadError, match=r"no format 'json'.*qwen3"):
-        qwen(QWEN3, format="json")
+        load_qwen(QWEN3, format="json")
     with pytest.raises(LoadError, match=r"glm needs tokens.*<arg_key>"):
-        qwen(QWEN3, format="glm")
+        load_qwen(QWEN3, format="glm")
 
 
 def test_where_templates_are_kept(tmp_path):
