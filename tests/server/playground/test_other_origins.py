@@ -73,7 +73,7 @@ def test_a_copy_of_the_client_is_told_the_url(run, site):
 
 
 def test_the_manuals_example_runs(page, site, other_origin):
-    manual = (Path(__file__).parents[3] / "docs/playground.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/playground.md").read_text()
     script = re.search(r"```js\n(.*?)```", manual, re.DOTALL)[1].replace("http://127.0.0.1:8000/", site.url)
     page.goto(other_origin)
     page.set_content(f'<p></p><script type="module">{script}</script>')

@@ -13,7 +13,7 @@ from websockets.asyncio.client import connect
 from tests.programs import need
 from tests.server.serving import HELLO, event_stream, generate, request, say, serving, until_end
 
-PAGE = Path(__file__).parents[3] / "docs/operations.md"
+PAGE = Path(__file__).parents[3] / "docs/guides/deploying.md"
 MANUAL = re.search(r"```nginx\n(.*?)```", PAGE.read_text(), re.S)[1]
 BARE = "location / { proxy_pass http://127.0.0.1:8000; }"
 
