@@ -1,19 +1,22 @@
-"""Markers: the control tokens that give a model's output its structure, and the role that each can have."""
+"""Markers: the control tokens that give a model's output its structure, and the role that each can have.
+
+A format in `formats/` lists its markers. `parsing/state_machine.py` says what each role does.
+"""
 
 from enum import Enum, auto
 from typing import NamedTuple
 
 
 class Role(Enum):
-    THINK = auto()
+    THINK = auto()  # opens the reasoning
     THINK_END = auto()
-    CALL = auto()
+    CALL = auto()  # opens a tool call, or a group of them
     CALL_END = auto()
     CALLS_END = auto()  # closes a group of calls
     HEADER = auto()  # a message's header follows, which says what its body is
-    PART = auto()  # means something inside a call or a header only
+    PART = auto()  # has a meaning only inside a call or a header
     FOREIGN = auto()  # a control token that the format doesn't use
-    END = auto()
+    END = auto()  # the end of the output
 
 
 class Marker(NamedTuple):
@@ -23,9 +26,11 @@ class Marker(NamedTuple):
     role: Role
 
 
-STOP = Marker("", Role.END)  # the model ended its turn
-CUT = Marker("", Role.END)  # something else did
+# The parser adds one of these after the last token. They compare equal, so tell them apart with `is`.
+END_OF_TURN = Marker("", Role.END)  # the model ended its turn
+TRUNCATED = Marker("", Role.END)  # the token limit or a cancellation ended the output
 
+# Several families share these.
 THINK = Marker("<think>", Role.THINK)
 THINK_END = Marker("</think>", Role.THINK_END)
 TOOL_CALL = Marker("<tool_call>", Role.CALL)

@@ -14,44 +14,55 @@ def _tokenizer(codec):
 
 
 @cache
-def _closers(codec):
-    """The tokens that tend to end things. Without a bias to them, a random string goes on for ever."""
-    vocabulary = codec.vocabulary
-    short = [len(piece) == 1 and piece in b'"}],\n</parmet>' for piece in vocabulary.bytes]
-    return np.array(short) | np.isin(np.arange(len(short)), [*vocabulary.control_ids, *codec.stop_ids])
+def _closing_tokens(codec):
+    """A mask of the tokens that tend to end things. Without a bias to them, a random string never ends."""
+    pieces = codec.vocabulary.bytes
+    mask = np.array([len(piece) == 1 and piece in b'"}],\n</parmet>' for piece in pieces])
+    return mask | np.isin(np.arange(len(pieces)), [*codec.vocabulary.control_ids, *codec.stop_ids])
 
 
 class Guided:
+    """One request's prompt and constraint."""
+
     def __init__(self, family, messages=({"role": "user", "content": "Hi"},), **request):
-        self._family, self._codec = family, family.inner_codec
+        self._family = family
+        self._codec = family.inner_codec
         self.prompt = self._codec.encode(parse_request({"messages": list(messages), **request}))
         self.constraint = self._codec.constraint(self.prompt)
 
     def allows(self, marked):
         """Whether the grammar lets the model write this and stop."""
-        guide = GrammarMatcher(_tokenizer(self._codec), self.constraint)
+        matcher = GrammarMatcher(_tokenizer(self._codec), self.constraint)
         for id in [*self._family.ids(marked), max(self._codec.stop_ids)]:
-            if not guide.mask()[id // 8] >> id % 8 & 1:
+            if not self._allowed_tokens(matcher)[id]:
                 return False
-            guide.advance(id)
+            matcher.advance(id)
         return True
 
-    def wander(self, seed, start="", limit=3000, haste=0.5):
-        """The reply of a model that writes `start` and then anything that it may."""
-        rng, closers = np.random.default_rng(seed), _closers(self._codec)
-        guide, ids, first = (
-            GrammarMatcher(_tokenizer(self._codec), self.constraint),
-            [],
-            self._family.ids(start),
-        )
-        while len(ids) < limit and not self._codec.stop_ids.intersection(ids[-1:]):
-            bits = np.unpackbits(np.frombuffer(guide.mask(), np.uint8), count=len(closers), bitorder="little")
-            allowed = bits.view(bool)
-            if len(ids) < len(first) and allowed[first[len(ids)]]:
-                ids.append(first[len(ids)])
+    def random_reply(self, seed, start="", max_tokens=3000, closing_bias=0.5):
+        """The reply of a model that writes `start` where it may, and otherwise any token that is allowed.
+
+        `closing_bias` is the share of its choices that prefer a closing token. The others avoid them.
+        """
+        rng = np.random.default_rng(seed)
+        closing = _closing_tokens(self._codec)
+        matcher = GrammarMatcher(_tokenizer(self._codec), self.constraint)
+        start_ids = self._family.ids(start)
+        ids = []
+        for position in range(max_tokens):
+            allowed = self._allowed_tokens(matcher)
+            if position < len(start_ids) and allowed[start_ids[position]]:
+                id = start_ids[position]
             else:
-                hasty = rng.random() < haste
-                preferred = allowed & (closers if hasty else ~closers)
-                ids.append(int(rng.choice(np.flatnonzero(preferred if preferred.any() else allowed))))
-            guide.advance(ids[-1])
+                preferred = allowed & (closing if rng.random() < closing_bias else ~closing)
+                candidates = np.flatnonzero(preferred if preferred.any() else allowed)
+                id = int(rng.choice(candidates))
+            ids.append(id)
+            matcher.advance(id)
+            if id in self._codec.stop_ids:
+                break
         return self._family.codec.parse(self.prompt, ids)
+
+    def _allowed_tokens(self, matcher):
+        packed = np.frombuffer(matcher.mask(), np.uint8)
+        return np.unpackbits(packed, count=len(self._codec.vocabulary.bytes), bitorder="little").view(bool)

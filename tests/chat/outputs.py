@@ -1,4 +1,7 @@
-"""Helpers for reading a model's output in tests."""
+"""Sample outputs of each format, and helpers that parse them.
+
+Outputs are written as marked text, in which `⟦X⟧` is the real control token X. `Family.ids` encodes it.
+"""
 
 import json
 
@@ -9,6 +12,7 @@ from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.protocol.request import parse_request
 from tests.families import tool, user
 
+# The token with which each format ends a turn.
 STOP = {
     "plain": "<|endoftext|>",
     "qwen3": "<|im_end|>",
@@ -19,9 +23,9 @@ STOP = {
     "deepseek": "<｜end▁of▁sentence｜>",
     "llama3": "<|eot_id|>",
 }
-CALLERS = [name for name in STOP if name != "plain"]
+CALLERS = [name for name in STOP if name != "plain"]  # the formats that have tool calls
 
-# Each format's way to call get_weather(city="Paris", days=2), to think, and to answer.
+# Each format's way to call get_weather(city="Paris", days=2).
 CALL = {
     "qwen3": '⟦<tool_call>⟧\n{"name": "get_weather", "arguments": {"city": "Paris", "days": 2}}\n'
     "⟦</tool_call>⟧",
@@ -36,6 +40,7 @@ CALL = {
     '{"city": "Paris", "days": 2}⟦<｜tool▁call▁end｜>⟧⟦<｜tool▁calls▁end｜>⟧',
     "llama3": '{"name": "get_weather", "parameters": {"city": "Paris", "days": 2}}',
 }
+# Each format's reasoning, with {} for its text.
 THINK = {
     "qwen3": "⟦<think>⟧\n{}\n⟦</think>⟧\n\n",
     "qwen3-xml": "⟦<think>⟧\n{}\n⟦</think>⟧\n\n",
@@ -44,11 +49,18 @@ THINK = {
     "gemma4": "⟦<|channel>⟧thought\n{}\n⟦<channel|>⟧",
     "harmony": "⟦<|channel|>⟧analysis⟦<|message|>⟧{}⟦<|end|>⟧⟦<|start|>⟧assistant",
 }
-WEATHER = ("get_weather", {"city": "Paris", "days": 2})
+WEATHER = ("get_weather", {"city": "Paris", "days": 2})  # `CALL`, as `summary` gives it
 
 
 def answer(family, text):
-    return ("⟦<|channel|>⟧final⟦<|message|>⟧" if family.format == "harmony" else "") + text
+    """The text as the family's answer, which in Harmony needs a header."""
+    header = "⟦<|channel|>⟧final⟦<|message|>⟧" if family.format == "harmony" else ""
+    return header + text
+
+
+def spelled(marked):
+    """The same text with its control tokens as ordinary text."""
+    return marked.replace("⟦", "").replace("⟧", "")
 
 
 def bare_prompt(family, **request):
@@ -58,6 +70,7 @@ def bare_prompt(family, **request):
 
 
 def frames_of(family, prompt, chunks, reason="length"):
+    """All the frames from a parser that is fed these chunks of ids."""
     parser = family.codec.parser(prompt)
     return [frame for chunk in chunks for frame in parser.feed(chunk)] + parser.finish(reason)
 
@@ -81,9 +94,10 @@ def summary(reply):
 def read(family, marked, *, stop=True, prompt=None, **request):
     """The reply, checked to be the same whether the text comes in its natural tokens or letter by letter."""
     prompt = prompt or bare_prompt(family, **request)
-    marked += f"⟦{STOP[family.format]}⟧" if stop else ""
+    if stop:
+        marked += f"⟦{STOP[family.format]}⟧"
     reply = family.codec.parse(prompt, family.ids(marked))
     if family.name != "phi3":  # which puts a space before every piece
-        spelled = family.codec.parse(prompt, family.ids(marked, by_letter=True))
-        assert (summary(spelled), spelled.finish_reason) == (summary(reply), reply.finish_reason)
+        by_letter = family.codec.parse(prompt, family.ids(marked, by_letter=True))
+        assert (summary(by_letter), by_letter.finish_reason) == (summary(reply), reply.finish_reason)
     return reply

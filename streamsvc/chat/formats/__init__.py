@@ -1,9 +1,16 @@
-"""The output formats. Detection tries them in this order, so the more particular come first."""
+"""The output formats: one module for each family of models, which defines its `Format`.
+
+Start with `interface.py`, and then `qwen3.py`, the simplest family. `syntaxes/` has the ways of writing
+arguments that the families are built from. docs/guides/adding-a-format.md shows how to add one.
+
+In the docstrings here, `⟦X⟧` is the real control token X.
+"""
 
 from streamsvc.chat.formats import deepseek, gemma4, glm, harmony, llama3, qwen3, qwen3_xml
 from streamsvc.chat.formats.interface import Format
 from streamsvc.chat.markers import THINK, THINK_END
 
+# Detection tries these in order, so a format comes before any whose markers are a subset of its own.
 FORMATS = {
     format.name: format
     for format in (
@@ -15,7 +22,7 @@ FORMATS = {
         qwen3.HERMES,
         qwen3_xml.FORMAT,
         llama3.FORMAT,
-        Format("think", (THINK, THINK_END), reasoning_padding=qwen3.PADDING),
+        Format("think", markers=(THINK, THINK_END), reasoning_padding=qwen3.REASONING_PADDING),
         Format("plain"),
     )
 }

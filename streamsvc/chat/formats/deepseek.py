@@ -1,48 +1,48 @@
 """DeepSeek V3.1: `⟦calls begin⟧ (⟦call begin⟧NAME⟦sep⟧{…}⟦call end⟧)… ⟦calls end⟧`.
 
-V3 and R1 write `function⟦sep⟧NAME` and fence the JSON.
+V3 and R1 write `function⟦sep⟧NAME`, and put the JSON in a Markdown code fence.
 """
 
-import re
 from collections.abc import Iterator
 
-from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.interface import Format, PastCall
+from streamsvc.chat.formats.syntaxes import json_calls
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
-from streamsvc.chat.grammar.syntax import GrammarSyntax
-from streamsvc.chat.markers import STOP, THINK, THINK_END, Marker, Role
+from streamsvc.chat.grammar.syntax import CallGroupDelimiters, GrammarSyntax
+from streamsvc.chat.markers import END_OF_TURN, THINK, THINK_END, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner
+from streamsvc.chat.parsing.scanner import NON_SPACE, Reader, Scanner
 
-_CALLS, _CALLS_END = (
-    Marker("<｜tool▁calls▁begin｜>", Role.CALL),
-    Marker("<｜tool▁calls▁end｜>", Role.CALLS_END),
-)
-_CALL, _CALL_END = Marker("<｜tool▁call▁begin｜>", Role.CALL), Marker("<｜tool▁call▁end｜>", Role.CALL_END)
+_CALLS = Marker("<｜tool▁calls▁begin｜>", Role.CALL)
+_CALLS_END = Marker("<｜tool▁calls▁end｜>", Role.CALLS_END)
+_CALL = Marker("<｜tool▁call▁begin｜>", Role.CALL)
+_CALL_END = Marker("<｜tool▁call▁end｜>", Role.CALL_END)
 _SEPARATOR = Marker("<｜tool▁sep｜>", Role.PART)
-_WORD = re.compile(r"\S*")
 
 
-def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
-    yield from scanner.accept(_CALL)
-    yield from scanner.take(SPACE)
-    name, _ = yield from scanner.word(_WORD)
+def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    yield from scanner.accept(_CALL)  # for the first call, the opener that was consumed is `_CALLS`
+    yield from scanner.skip_space()
+    name, _ = yield from scanner.read_word(NON_SPACE)
     if not (yield from scanner.accept(_SEPARATOR)):
         return
-    if fenced := name == "function" and (yield from scanner.upcoming()) != "{":
-        name, _ = yield from scanner.word(_WORD)
+    is_fenced = name == "function" and (yield from scanner.peek_past_space()) != "{"
+    if is_fenced:
+        name, _ = yield from scanner.read_word(NON_SPACE)
         if not (yield from scanner.accept("```json")):
             return
-    if call.begin(name) and (yield from scanner.upcoming()) is not STOP:
-        yield from json_text.body(scanner, call)
-        if fenced:
+    if call.begin(name) and (yield from scanner.peek_past_space()) is not END_OF_TURN:
+        yield from json_calls.read_arguments(scanner, call)
+        if is_fenced:
             yield from scanner.accept("```")
 
 
-def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
-    name, body = tool.bare_name, json_text.body_rule(rules, tool)
-    fenced = rules.all("function", _SEPARATOR, f"{name}\n```json\n", body, "\n```")
-    return rules.all(_CALL, rules.any([rules.all(name, _SEPARATOR, body), fenced]), _CALL_END)
+def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
+    name = tool.unquoted_name
+    arguments = json_calls.arguments_rule(lark, tool)
+    plain = lark.sequence(name, _SEPARATOR, arguments)
+    fenced = lark.sequence("function", _SEPARATOR, f"{name}\n```json\n", arguments, "\n```")
+    return lark.sequence(_CALL, lark.choice([plain, fenced]), _CALL_END)
 
 
 def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
@@ -54,11 +54,13 @@ def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
 
 FORMAT = Format(
     "deepseek",
-    (_CALLS, _CALLS_END, _CALL, _CALL_END, _SEPARATOR),
+    markers=(_CALLS, _CALLS_END, _CALL, _CALL_END, _SEPARATOR),
     optional=(THINK, THINK_END),
-    stops=("<｜end▁of▁sentence｜>",),
-    call=_call,
+    stop_tokens=("<｜end▁of▁sentence｜>",),
+    call=_read_call,
+    bare_call_at_start=True,
+    grammar=GrammarSyntax(
+        call=_call_rule, around_calls=CallGroupDelimiters(opening=(_CALLS,), closing=(_CALLS_END,))
+    ),
     write_calls=_write_calls,
-    grammar=GrammarSyntax(_call_rule, around_calls=((_CALLS,), (_CALLS_END,))),
-    bare_call_first=True,
 )

@@ -3,62 +3,67 @@
 ⟦<tool_call>⟧NAME⟦<arg_key>⟧KEY⟦</arg_key>⟧⟦<arg_value>⟧VALUE⟦</arg_value>⟧…⟦</tool_call>⟧
 """
 
-import re
 from collections.abc import Iterator
 
 from streamsvc.chat.formats.interface import Format, PastCall
-from streamsvc.chat.formats.untyped import Arguments, write_value
-from streamsvc.chat.formats.untyped_rules import arguments_rule
+from streamsvc.chat.formats.syntaxes.untyped import UntypedArguments, write_value
+from streamsvc.chat.formats.syntaxes.untyped_grammar import arguments_rule
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.syntax import GrammarSyntax
 from streamsvc.chat.markers import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner
+from streamsvc.chat.parsing.scanner import ANY_TEXT, NON_SPACE, Reader, Scanner
 
-_KEY, _KEY_END = Marker("<arg_key>", Role.PART), Marker("</arg_key>", Role.PART)
-_VALUE, _VALUE_END = Marker("<arg_value>", Role.PART), Marker("</arg_value>", Role.PART)
-_WORD, _ANY = re.compile(r"\S*"), re.compile(r".*", re.DOTALL)
+_KEY = Marker("<arg_key>", Role.PART)
+_KEY_END = Marker("</arg_key>", Role.PART)
+_VALUE = Marker("<arg_value>", Role.PART)
+_VALUE_END = Marker("</arg_value>", Role.PART)
+
+_ANY_KEY_RULE = Rule("/.{1,200}/")
 
 
-def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
-    yield from scanner.take(SPACE)
-    name, _ = yield from scanner.word(_WORD)
-    if (yield from scanner.upcoming()) not in (_KEY, TOOL_CALL_END) or not call.begin(name):
+def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    yield from scanner.skip_space()
+    name, _ = yield from scanner.read_word(NON_SPACE)
+    following = yield from scanner.peek_past_space()
+    if following not in (_KEY, TOOL_CALL_END) or not call.begin(name):
         return
-    arguments = Arguments(call)
+    arguments = UntypedArguments(call)
     while (yield from scanner.accept(_KEY)):
-        key, _ = yield from scanner.word(_ANY)
-        if scanner.cut:
+        key, _ = yield from scanner.read_word(ANY_TEXT)
+        if scanner.truncated:
             return
-        arguments.key(key)
+        arguments.begin_member(key)
         yield from scanner.accept(_KEY_END)
         yield from scanner.accept(_VALUE)
-        if not (yield from arguments.value(scanner, None, _value_closer)):
+        if not (yield from arguments.read_value(scanner, None, _accept_value_end)):
             return
-    if isinstance((yield from scanner.upcoming()), Marker):  # after stray text, more arguments may be meant
+    # If stray text follows, the model may have meant more arguments, so the call is left incomplete.
+    following = yield from scanner.peek_past_space()
+    if isinstance(following, Marker):
         arguments.end()
 
 
-def _value_closer(scanner: Scanner) -> Reads[bool]:
-    """Where the closer is missing, a whole next key ends the value."""
+def _accept_value_end(scanner: Scanner) -> Reader[bool]:
+    """If `</arg_value>` is missing, the next key ends the value, provided that it has all its markers."""
     if (yield from scanner.accept(_VALUE_END)):
         return True
     start = scanner.tell()
     if not (yield from scanner.accept(_KEY)):
         return False
-    yield from scanner.word(_ANY)
-    whole = (yield from scanner.accept(_KEY_END)) and (yield from scanner.accept(_VALUE))
+    yield from scanner.read_word(ANY_TEXT)
+    is_next_key = (yield from scanner.accept(_KEY_END)) and (yield from scanner.accept(_VALUE))
     scanner.seek(start)
-    return whole
+    return is_next_key
 
 
-def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
-    def frame(key: str | None, value: Rule) -> Rule:
-        return rules.all(
-            _KEY, Rule("/.{1,200}/") if key is None else key, _KEY_END, _VALUE, value, _VALUE_END
-        )
+def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
+    def parameter_rule(key: str | None, value: Rule) -> Rule:
+        return lark.sequence(_KEY, _ANY_KEY_RULE if key is None else key, _KEY_END, _VALUE, value, _VALUE_END)
 
-    return rules.all(TOOL_CALL, tool.bare_name, arguments_rule(rules, tool, frame), TOOL_CALL_END)
+    name = tool.unquoted_name
+    arguments = arguments_rule(lark, tool, parameter_rule)
+    return lark.sequence(TOOL_CALL, name, arguments, TOOL_CALL_END)
 
 
 def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
@@ -72,11 +77,11 @@ def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
 
 FORMAT = Format(
     "glm",
-    (TOOL_CALL, TOOL_CALL_END, _KEY, _KEY_END, _VALUE, _VALUE_END),
+    markers=(TOOL_CALL, TOOL_CALL_END, _KEY, _KEY_END, _VALUE, _VALUE_END),
     optional=(THINK, THINK_END),
-    stops=("<|endoftext|>", "<|user|>", "<|observation|>"),
-    call=_call,
+    stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
+    call=_read_call,
+    bare_call_at_start=True,
+    grammar=GrammarSyntax(call=_call_rule),
     write_calls=_write_calls,
-    grammar=GrammarSyntax(_call_rule),
-    bare_call_first=True,
 )

@@ -1,7 +1,7 @@
 """GPT-OSS: a turn is a series of messages, each `⟦<|start|>⟧HEADER⟦<|message|>⟧BODY⟦<|end|>⟧`.
 
-A header holds a role, a channel, and for a call a recipient and a content type. Models vary their order
-and spacing, so it is read as a bag of words.
+A header has a role, a channel, and for a call a recipient and a content type. Models vary their order
+and spacing, so its words are accepted in any order.
 
 There is no `write_calls`: a call is a message with its own header and stop token, so it can't be written
 inside the message that a template has opened.
@@ -9,77 +9,105 @@ inside the message that a template has opened.
 
 import re
 
-from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.interface import Format
+from streamsvc.chat.formats.syntaxes import json_calls
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
-from streamsvc.chat.grammar.syntax import GrammarSyntax
-from streamsvc.chat.markers import CUT, Marker, Role
+from streamsvc.chat.grammar.syntax import GrammarSyntax, MessageDelimiters
+from streamsvc.chat.markers import TRUNCATED, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner
+from streamsvc.chat.parsing.scanner import Reader, Scanner
 from streamsvc.chat.parsing.syntax import Header
 
-_START, _END = Marker("<|start|>", Role.HEADER), Marker("<|end|>", Role.HEADER)
+_START = Marker("<|start|>", Role.HEADER)
+_END = Marker("<|end|>", Role.HEADER)
 _CHANNEL = Marker("<|channel|>", Role.HEADER)
-_CONSTRAIN, _MESSAGE = Marker("<|constrain|>", Role.PART), Marker("<|message|>", Role.PART)
+_CONSTRAIN = Marker("<|constrain|>", Role.PART)
+_MESSAGE = Marker("<|message|>", Role.PART)
+_MARKERS_IN_HEADER = (_CHANNEL, _CONSTRAIN, _MESSAGE)
 
 _WORD = re.compile(r"[^\s{]*")
-_KNOWN = re.compile(
-    r"(?P<channel>analysis|commentary|final)?[?:,.]?(json|code)?(to=(functions\.)?(?P<to>.+))?"
+_KNOWN_WORD = re.compile(
+    r"(?P<channel>analysis|commentary|final)?[?:,.]?(json|code)?(to=(functions\.)?(?P<recipient>.+))?"
 )
 
 
-def _header(scanner: Scanner) -> Reads[Header | None]:
-    """None if text follows an opener at once: it was only quoted."""
-    opener, opening = scanner.previous(), scanner.tell()
-    channel = recipient = None
+def _read_header(scanner: Scanner) -> Reader[Header | None]:
+    """None if ordinary text follows the opener at once: the model was only quoting the marker."""
+    opener = scanner.previous_piece()
+    after_opener = scanner.tell()
     yield from scanner.accept("assistant")
     after_role = scanner.tell()
+
+    channel = None
+    recipient = None
     while True:
-        start = scanner.tell()
-        item = yield from scanner.take(SPACE)
-        if item in (_CHANNEL, _CONSTRAIN, _MESSAGE):
-            scanner.skip()
-            if item == _MESSAGE:
-                break
+        before_word = scanner.tell()
+        item = yield from scanner.skip_space()
+        if item in (_CHANNEL, _CONSTRAIN):
+            scanner.advance()
             continue
+        if item == _MESSAGE:
+            scanner.advance()
+            break
         if isinstance(item, Marker):
             break
-        word, following = yield from scanner.word(_WORD)
-        if following is CUT and (opener == _CHANNEL or start > after_role or "to=".startswith(word[:3])):
-            return Header(reasoning=False, recipient=None)
-        if word and (known := _KNOWN.fullmatch(word)):
-            channel, recipient = known["channel"] or channel, known["to"] or recipient
-        elif (yield from scanner.upcoming()) not in (_CHANNEL, _CONSTRAIN, _MESSAGE):
-            scanner.seek(start)  # the body has begun without its marker
-            if start == opening and opener != _END:
+
+        word, following = yield from scanner.read_word(_WORD)
+        if following is TRUNCATED:
+            # Half a header is dropped. But a word straight after the role may be the start of an answer.
+            is_in_header = opener == _CHANNEL or before_word > after_role or "to=".startswith(word[:3])
+            if is_in_header:
+                return Header(is_reasoning=False, recipient=None)
+        known = _KNOWN_WORD.fullmatch(word) if word else None
+        if known:
+            channel = known["channel"] or channel
+            recipient = known["recipient"] or recipient
+        elif (yield from scanner.peek_past_space()) not in _MARKERS_IN_HEADER:
+            scanner.seek(before_word)  # the body has begun without its marker
+            if before_word == after_opener and opener != _END:
                 return None
             break
-    if scanner.cut or recipient == "assistant":
+
+    if scanner.truncated or recipient == "assistant":
         recipient = None
-    return Header(channel == "analysis", recipient)
+    return Header(is_reasoning=channel == "analysis", recipient=recipient)
 
 
-def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
-    """An empty body stands for no arguments, but a header that never ended doesn't."""
-    if scanner.previous() == _MESSAGE or isinstance((yield from scanner.upcoming()), str):
-        yield from json_text.body(scanner, call)
+def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    """An empty body means no arguments only after `<|message|>`. Without that, the call is incomplete."""
+    header_ended = scanner.previous_piece() == _MESSAGE
+    if header_ended or isinstance((yield from scanner.peek_past_space()), str):
+        yield from json_calls.read_arguments(scanner, call)
 
 
-def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
-    content_types = [" json", *([rules.all(" ", _CONSTRAIN, "json")] if rules.has(_CONSTRAIN) else [])]
-    header = f"commentary to=functions.{tool.bare_name}", rules.maybe(rules.any(content_types))
-    return rules.all(_CHANNEL, *header, _MESSAGE, json_text.body_rule(rules, tool))
+def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
+    content_types = [" json"]
+    if lark.has_token(_CONSTRAIN):
+        content_types.append(lark.sequence(" ", _CONSTRAIN, "json"))
+    return lark.sequence(
+        _CHANNEL,
+        f"commentary to=functions.{tool.unquoted_name}",
+        lark.optional(lark.choice(content_types)),
+        _MESSAGE,
+        json_calls.arguments_rule(lark, tool),
+    )
 
-
-_MESSAGES = (_CHANNEL, "analysis", _MESSAGE), (_END, _START, "assistant"), (_CHANNEL, "final", _MESSAGE)
 
 FORMAT = Format(
     "harmony",
-    (_START, _END, _CHANNEL, _MESSAGE),
+    markers=(_START, _END, _CHANNEL, _MESSAGE),
     optional=(_CONSTRAIN,),
-    stops=("<|return|>", "<|call|>", "<|endoftext|>"),
-    call=_call,
-    grammar=GrammarSyntax(_call_rule, call_stands_alone=True, messages=_MESSAGES),
-    header=_header,
+    stop_tokens=("<|return|>", "<|call|>", "<|endoftext|>"),
+    call=_read_call,
+    header=_read_header,
+    grammar=GrammarSyntax(
+        call=_call_rule,
+        call_stands_alone=True,
+        messages=MessageDelimiters(
+            reasoning_opening=(_CHANNEL, "analysis", _MESSAGE),
+            reasoning_closing=(_END, _START, "assistant"),
+            answer_opening=(_CHANNEL, "final", _MESSAGE),
+        ),
+    ),
     in_prompts={"<|return|>": "<|end|>"},  # the model writes the first, and was trained to read the second
 )

@@ -1,4 +1,8 @@
-"""A format describes one family's output: how to parse it, how to enforce it, and how to write it back."""
+"""A `Format` describes one family's output, for three users.
+
+The parser reads the fields that it inherits from `OutputSyntax`. The grammar compiler reads `grammar`.
+The prompt encoder reads `write_calls` and `in_prompts`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,4 +28,5 @@ WriteCalls = Callable[[str, list[PastCall]], Iterator[Marker | str]]
 class Format(OutputSyntax):
     grammar: GrammarSyntax = field(default_factory=GrammarSyntax)
     write_calls: WriteCalls | None = None  # for a template that shows no past calls
-    in_prompts: dict[str, str] = field(default_factory=dict)  # tokens that a prompt must have another for
+    # Maps a token that the model writes to the token that must replace it in a prompt.
+    in_prompts: dict[str, str] = field(default_factory=dict)

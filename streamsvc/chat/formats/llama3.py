@@ -1,4 +1,4 @@
-"""Llama 3: an answer that opens with `{"name": …, "parameters": {…}}`.
+"""Llama 3: a call is an answer that opens with `{"name": …, "parameters": {…}}`.
 
 Its built-in tools are called as `⟦<|python_tag|>⟧NAME.call(KEY="VALUE")`.
 """
@@ -6,83 +6,86 @@ Its built-in tools are called as `⟦<|python_tag|>⟧NAME.call(KEY="VALUE")`.
 import re
 from collections.abc import Iterator
 
-from streamsvc.chat.formats import json_text
 from streamsvc.chat.formats.interface import Format, PastCall
-from streamsvc.chat.formats.untyped import Arguments
+from streamsvc.chat.formats.syntaxes import json_calls
+from streamsvc.chat.formats.syntaxes.untyped import UntypedArguments
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.syntax import GrammarSyntax
-from streamsvc.chat.markers import STOP, Marker, Role
+from streamsvc.chat.markers import END_OF_TURN, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner
+from streamsvc.chat.parsing.scanner import Reader, Scanner
 
 _PYTHON_TAG = Marker("<|python_tag|>", Role.CALL)
-_NAME, _IN_VALUE = re.compile(r"[\w.]*"), re.compile(r'[^"]*')
+
+_NAME = re.compile(r"[\w.]*")
+_VALUE_TEXT = re.compile(r'[^"]*')
 
 
-def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
-    tagged = scanner.previous() == _PYTHON_TAG
-    if (yield from scanner.take(SPACE)) == "{":
-        yield from json_text.envelope(scanner, call)
-        yield from scanner.accept(";")  # between calls
-    elif tagged:
-        yield from _built_in(scanner, call)
+def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    is_tagged = scanner.previous_piece() == _PYTHON_TAG
+    if (yield from scanner.skip_space()) == "{":
+        yield from json_calls.read_envelope(scanner, call)
+        yield from scanner.accept(";")  # it separates calls
+    elif is_tagged:
+        yield from _read_built_in_call(scanner, call)
 
 
-def _built_in(scanner: Scanner, call: CallBuilder) -> Reads[None]:
-    name, following = yield from scanner.word(_NAME)
+def _read_built_in_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    name, following = yield from scanner.read_word(_NAME)
     if following != "(" or not name.endswith(".call") or not call.begin(name.removesuffix(".call")):
         return
-    scanner.skip()
-    arguments = Arguments(call)
-    while key := (yield from _key(scanner)):
-        arguments.key(key)
-        if not (yield from arguments.value(scanner, _IN_VALUE, _value_closer)):
+    scanner.advance()
+    arguments = UntypedArguments(call)
+    while key := (yield from _read_key(scanner)):
+        arguments.begin_member(key)
+        if not (yield from arguments.read_value(scanner, _VALUE_TEXT, _accept_value_end)):
             return
     if (yield from scanner.accept(")")):
         arguments.end()
 
 
-def _key(scanner: Scanner) -> Reads[str | None]:
+def _read_key(scanner: Scanner) -> Reader[str | None]:
+    """Read `KEY="` and any comma before it, and return the key. If there is none, consume nothing."""
     start = scanner.tell()
     yield from scanner.accept(",")
-    yield from scanner.take(SPACE)
-    key, _ = yield from scanner.word(_NAME)
+    yield from scanner.skip_space()
+    key, _ = yield from scanner.read_word(_NAME)
     if key and (yield from scanner.accept('="')):
         return key
     scanner.seek(start)
     return None
 
 
-def _value_closer(scanner: Scanner) -> Reads[bool]:
-    """Quotes in a value are not escaped, so one counts only before the next key or the call's end."""
+def _accept_value_end(scanner: Scanner) -> Reader[bool]:
+    """Quotes in a value are not escaped, so a quote ends it only before the next key or the call's end."""
     if not (yield from scanner.accept('"')):
         return False
-    end = scanner.tell()
+    value_end = scanner.tell()
     if (yield from scanner.accept(")")):
-        counts = (yield from scanner.upcoming()) is STOP
+        is_end = (yield from scanner.peek_past_space()) is END_OF_TURN
     else:
-        counts = (yield from scanner.peek()) == "," and (yield from _key(scanner)) is not None
-    scanner.seek(end)
-    return counts
+        is_end = (yield from scanner.peek()) == "," and (yield from _read_key(scanner)) is not None
+    scanner.seek(value_end)
+    return is_end
 
 
-def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
-    return rules.all(rules.maybe(_PYTHON_TAG), json_text.envelope_rule(rules, tool, "parameters"))
+def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
+    return lark.sequence(lark.optional(_PYTHON_TAG), json_calls.envelope_rule(lark, tool, "parameters"))
 
 
 def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
-    if text:  # bare JSON is a call only at the start of an answer
+    if text:  # without the tag, JSON is a call only at the start of an answer
         yield from (text, _PYTHON_TAG)
-    yield "; ".join(json_text.write_envelope(call, "parameters") for call in calls)
+    yield "; ".join(json_calls.write_envelope(call, "parameters") for call in calls)
 
 
 FORMAT = Format(
     "llama3",
-    (_PYTHON_TAG,),
-    stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
-    call=_call,
-    write_calls=_write_calls,
-    grammar=GrammarSyntax(_call_rule, call_stands_alone=True),
-    bare_call_first=True,
+    markers=(_PYTHON_TAG,),
+    stop_tokens=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
+    call=_read_call,
+    bare_call_at_start=True,
     unmarked_calls=True,
+    grammar=GrammarSyntax(call=_call_rule, call_stands_alone=True),
+    write_calls=_write_calls,
 )

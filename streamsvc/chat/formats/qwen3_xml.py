@@ -8,75 +8,84 @@ from collections.abc import Iterator, Sequence
 
 from streamsvc.chat.formats import qwen3
 from streamsvc.chat.formats.interface import Format, PastCall
-from streamsvc.chat.formats.untyped import Arguments, write_value
-from streamsvc.chat.formats.untyped_rules import arguments_rule
+from streamsvc.chat.formats.syntaxes.untyped import UntypedArguments, write_value
+from streamsvc.chat.formats.syntaxes.untyped_grammar import arguments_rule
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.schema_types import declared_keys
 from streamsvc.chat.grammar.syntax import GrammarSyntax
-from streamsvc.chat.markers import STOP, THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker
+from streamsvc.chat.markers import END_OF_TURN, THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.scanner import Reads, Scanner
+from streamsvc.chat.parsing.scanner import Reader, Scanner
 
-_IN_TAG = re.compile(r"[^>\n]*")
-_IN_VALUE = re.compile(r"[^<]*+(?:<(?=[^/])[^<]*+)*+")  # stops at what may be `</`
+_TAG_NAME = re.compile(r"[^>\n]*")
+_VALUE_TEXT = re.compile(r"[^<]*+(?:<(?=[^/])[^<]*+)*+")  # stops at what may be `</`
+_ANY_KEY_RULE = Rule(r"/[^>\n]{1,200}/")
 
 
-def _call(scanner: Scanner, call: CallBuilder) -> Reads[None]:
-    name = yield from _tag(scanner, "<function=")
+def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    name = yield from _read_tag(scanner, "<function=")
     if name is None or not call.begin(name):
         return
-    arguments = Arguments(call, newline_ends_values=True)
-    odd_keys = [key for key in declared_keys(call.parameters) if not _IN_TAG.fullmatch(key)]
-    while (key := (yield from _tag(scanner, "<parameter=", odd_keys))) is not None:
-        arguments.key(key)
+    arguments = UntypedArguments(call, strips_final_newline=True)
+    irregular_keys = [key for key in declared_keys(call.parameters) if not _TAG_NAME.fullmatch(key)]
+    while True:
+        key = yield from _read_tag(scanner, "<parameter=", irregular_keys)
+        if key is None:
+            break
+        arguments.begin_member(key)
         if (yield from scanner.peek()) == "\n":
-            scanner.skip()
-        if not (yield from arguments.value(scanner, _IN_VALUE, _value_closer)):
+            scanner.advance()
+        if not (yield from arguments.read_value(scanner, _VALUE_TEXT, _accept_value_end)):
             return
-    if (yield from scanner.accept("</function>")) or (yield from scanner.upcoming()) == TOOL_CALL_END:
+    if (yield from scanner.accept("</function>")) or (yield from scanner.peek_past_space()) == TOOL_CALL_END:
         arguments.end()
 
 
-def _tag(scanner: Scanner, opening: str, odd_names: Sequence[str] = ()) -> Reads[str | None]:
-    """`odd_names` are known to have a character that would end the tag."""
-    for name in sorted(odd_names, key=len, reverse=True):
+def _read_tag(scanner: Scanner, opening: str, irregular_names: Sequence[str] = ()) -> Reader[str | None]:
+    """Read a tag such as `<function=NAME>`, and return the name. If there is none, consume nothing.
+
+    `irregular_names` contain a character that would end the tag, so each is tried whole first.
+    """
+    for name in sorted(irregular_names, key=len, reverse=True):
         if (yield from scanner.accept(f"{opening}{name}>")):
             return name
     start = scanner.tell()
     if (yield from scanner.accept(opening)):
-        name, following = yield from scanner.word(_IN_TAG)
+        name, following = yield from scanner.read_word(_TAG_NAME)
         if following == ">":
-            scanner.skip()
+            scanner.advance()
             return name
     scanner.seek(start)
     return None
 
 
-def _value_closer(scanner: Scanner) -> Reads[bool]:
-    """A value may hold `</parameter>`, so it counts only before the next parameter or the function's end."""
-    tagged = yield from scanner.accept("</parameter>")
-    end = scanner.tell()
-    function_ended = yield from scanner.accept("</function>")
-    following = yield from scanner.upcoming()
+def _accept_value_end(scanner: Scanner) -> Reader[bool]:
+    """A value may contain `</parameter>`, so that ends it only before a parameter or the function's end."""
+    parameter_closed = yield from scanner.accept("</parameter>")
+    value_end = scanner.tell()
+    function_closed = yield from scanner.accept("</function>")
+    following = yield from scanner.peek_past_space()
     if following == TOOL_CALL_END:  # the real closer makes up for one missing tag
-        counts = tagged or function_ended
-    elif function_ended:
-        moves_on = following is STOP or following == TOOL_CALL
-        counts = tagged and (moves_on or (yield from scanner.accept("<function=")))
+        is_end = parameter_closed or function_closed
+    elif not parameter_closed:
+        is_end = False
+    elif function_closed:
+        call_is_over = following is END_OF_TURN or following == TOOL_CALL
+        is_end = call_is_over or (yield from scanner.accept("<function="))
     else:
-        counts = tagged and (yield from scanner.accept("<parameter="))
-    scanner.seek(end)
-    return counts
+        is_end = yield from scanner.accept("<parameter=")
+    scanner.seek(value_end)
+    return is_end
 
 
-def _call_rule(rules: LarkBuilder, tool: Tool) -> Rule:
-    def frame(key: str | None, value: Rule) -> Rule:
-        return rules.all(
-            rules.terminal("<parameter=", Rule(r"/[^>\n]{1,200}/") if key is None else key, ">\n"), value
-        )
+def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
+    def parameter_rule(key: str | None, value: Rule) -> Rule:
+        tag = lark.terminal("<parameter=", _ANY_KEY_RULE if key is None else key, ">\n")
+        return lark.sequence(tag, value)
 
-    arguments = arguments_rule(rules, tool, frame, "\n</parameter>\n")
-    return rules.all(TOOL_CALL, f"\n<function={tool.bare_name}>\n", arguments, "</function>\n", TOOL_CALL_END)
+    arguments = arguments_rule(lark, tool, parameter_rule, value_terminator="\n</parameter>\n")
+    function_tag = f"\n<function={tool.unquoted_name}>\n"
+    return lark.sequence(TOOL_CALL, function_tag, arguments, "</function>\n", TOOL_CALL_END)
 
 
 def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
@@ -92,12 +101,12 @@ def _write_calls(text: str, calls: list[PastCall]) -> Iterator[Marker | str]:
 
 FORMAT = Format(
     "qwen3-xml",
-    (TOOL_CALL, TOOL_CALL_END),
+    markers=(TOOL_CALL, TOOL_CALL_END),
     optional=(THINK, THINK_END),
-    stops=qwen3.STOPS,
-    reasoning_padding=qwen3.PADDING,
-    call=_call,
-    write_calls=_write_calls,
-    grammar=GrammarSyntax(_call_rule),
+    stop_tokens=qwen3.STOP_TOKENS,
+    reasoning_padding=qwen3.REASONING_PADDING,
+    call=_read_call,
     bare_call="<function=",
+    grammar=GrammarSyntax(call=_call_rule),
+    write_calls=_write_calls,
 )

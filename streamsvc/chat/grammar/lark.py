@@ -1,9 +1,11 @@
-"""Builds a grammar in llguidance's Lark.
+"""Builds a grammar in llguidance's dialect of Lark. The compiler and each format's call rule use it.
 
-A `Marker` matches its real id alone, and text matches ordinary tokens alone, whatever it spells.
+A `Marker` matches only its real id. Text matches only ordinary tokens, whatever it spells.
 
-The lexer is greedy and never backs up, so text of free length is one `terminal` with the text that
-ends it. A token that a rule names by id is never also read as text: don't offer both in one place.
+llguidance has two traps:
+- Its lexer is greedy and never backtracks. Text of free length must be one `terminal` together with the
+  text that ends it.
+- A token that a rule names by id is never also read as text, so don't offer both in one place.
 """
 
 import json
@@ -20,11 +22,19 @@ from streamsvc.chat.markers import Marker
 from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.protocol.request import Json
 
-# Whitespace is bounded, or a model that is at a loss could write it for ever.
+# Whitespace in JSON is bounded, because a model that dislikes every other option would write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
-_ERROR = re.compile(r"(?:at \S+ )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \||\Z)", re.DOTALL)
-_problems: dict[bytes, str] = {}
+
+# llguidance's error, less the location before it and the listing of the grammar after it.
+_ERROR = re.compile(
+    r"(?:at \S+ )?(?:failed to compile JSON schema: )?(?P<reason>.*?)(?:\n +\d+ \||\Z)", re.DOTALL
+)
+_MAX_ERROR_CHARS = 300
+
+# Validation is cached by the grammar's hash, since an agent sends the same tools every turn.
+_validation_errors: dict[bytes, str] = {}
+_MAX_CACHED_VALIDATIONS = 4096
 
 
 class Unenforceable(Exception):
@@ -32,119 +42,137 @@ class Unenforceable(Exception):
 
 
 class Rule(str):
-    """A piece of Lark, where a plain `str` is literal text."""
+    """An expression in Lark. A plain `str` stands for literal text."""
 
 
-Part = Rule | Marker | str
-NOTHING = Rule('""')
+Symbol = Rule | Marker | str
+EMPTY = Rule('""')
 
 
 class Tool(NamedTuple):
     name: str
     parameters: Json
-    strict: bool  # otherwise, keywords that can't be enforced are passed over
+    strict: bool  # otherwise, keywords that can't be enforced are ignored
 
     @property
-    def bare_name(self) -> str:
-        """For a syntax that doesn't quote names."""
+    def unquoted_name(self) -> str:
+        """The name, checked to have no character that would end it in a syntax without quotes."""
         if found := re.search(r"[\s{>]", self.name):
             raise Unenforceable(f"this model's calls can't have {found[0]!r} in a name")
         return self.name
 
 
 class LarkBuilder:
+    """Combines symbols into rules, and collects the definitions of one grammar."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._control = vocabulary.control
-        self._lines: list[str] = []
-        self._named: dict[str, Rule] = {}
+        self._control_ids = vocabulary.control  # by spelling
+        self._definitions: list[str] = []
+        self._names_by_key: dict[str, Rule] = {}
 
-    def has(self, marker: Marker) -> bool:
-        return marker.spelling in self._control
+    def has_token(self, marker: Marker) -> bool:
+        return marker.spelling in self._control_ids
 
-    def all(self, *parts: Part) -> Rule:
-        return Rule(f"({' '.join(map(self._lark, parts)) or NOTHING})")
+    def sequence(self, *symbols: Symbol) -> Rule:
+        return Rule(f"({' '.join(map(self._to_lark, symbols)) or EMPTY})")
 
-    def any(self, parts: Iterable[Part]) -> Rule:
-        if not (options := list(map(self._lark, parts))):
+    def choice(self, symbols: Iterable[Symbol]) -> Rule:
+        options = [self._to_lark(symbol) for symbol in symbols]
+        if not options:
             raise Unenforceable("it allows no value that this model's syntax can express")
         return Rule(f"({' | '.join(options)})")
 
-    def maybe(self, *parts: Part) -> Rule:
-        return Rule(f"({self.all(*parts)}?)")
+    def optional(self, *symbols: Symbol) -> Rule:
+        return Rule(f"({self.sequence(*symbols)}?)")
 
-    def repeat(self, *parts: Part, least: int = 0, most: int | None = None) -> Rule:
-        return NOTHING if most == 0 else Rule(f"({self.all(*parts)}{{{least},{most or ''}}})")
+    def repeat(self, *symbols: Symbol, min_count: int = 0, max_count: int | None = None) -> Rule:
+        if max_count == 0:
+            return EMPTY
+        return Rule(f"({self.sequence(*symbols)}{{{min_count},{max_count or ''}}})")
 
-    def terminal(self, *parts: Rule | str) -> Rule:
-        return self._define("T", lambda: self.all(*parts))
+    def terminal(self, *symbols: Rule | str) -> Rule:
+        """A sequence that the lexer matches as one lexeme."""
+        return self._define("T", lambda: self.sequence(*symbols))
 
-    def until(self, text: Rule, ending: str) -> Rule:
-        """Like a terminal of the two, but it stops at the first `ending` that it can."""
-        name, terminal = Rule(f"r{len(self._lines)}_lazy"), self.terminal(text)
-        self._lines.append(f"{name}[suffix={self._lark(ending)}]: {terminal}")
+    def lazy_terminal(self, text: Rule, suffix: str) -> Rule:
+        """Like `terminal(text, suffix)`, but it stops at the first `suffix` that it can."""
+        name = Rule(f"r{len(self._definitions)}_lazy")
+        terminal = self.terminal(text)
+        self._definitions.append(f"{name}[suffix={self._to_lark(suffix)}]: {terminal}")
         return name
 
     def define(self, rule: Rule) -> Rule:
         """A short name for a rule that is used more than once."""
         return self._define("r", lambda: rule)
 
-    def named(self, key: str, build: Callable[[], Rule]) -> Rule:
-        """A rule that is written once for each key, and may refer to itself."""
-        return self._named.get(key) or self._define("r", build, key)
+    def define_once(self, key: str, build: Callable[[], Rule]) -> Rule:
+        """The name of a rule that is built once for each key. `build` may ask for its own key, to recurse."""
+        return self._names_by_key.get(key) or self._define("r", build, key)
 
     def json(self, schema: Json, root: Json, *, strict: bool, indented: bool = False) -> Rule:
-        """`schema`'s references are relative to `root`."""
-        options = (_INDENTED if indented else _ONE_LINE) | {
-            "lenient": not strict,
-            "coerce_one_of": not strict,
-        }
-        if schema is not root and (moved := rebased(schema, "#/$defs/root")) != schema:
-            schema = moved | {"$defs": {"root": rebased(root, "#/$defs/root")}}
+        """JSON that fits `schema`, whose references are relative to `root`."""
+        if schema is not root:
+            moved = rebased(schema, "#/$defs/root")
+            if moved != schema:  # it has references, so it must carry their targets
+                schema = moved | {"$defs": {"root": rebased(root, "#/$defs/root")}}
+        whitespace = _INDENTED if indented else _ONE_LINE
+        options = whitespace | {"lenient": not strict, "coerce_one_of": not strict}
         source = f"%json {json.dumps(schema | {'x-guidance': options})}"
-        return self.named(source, lambda: Rule(source))
+        return self.define_once(source, lambda: Rule(source))
 
-    def grammar(self, start: Rule) -> str:
-        # Forced text is tokenized, which would turn a spelled control token into a real one.
-        grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
-        if problem := _problem(grammar):
-            raise Unenforceable(problem)
+    def build(self, start: Rule) -> str:
+        """The grammar's text. Raises `Unenforceable` if llguidance rejects it."""
+        # llguidance tokenizes text that it forces, which would turn a spelled control token into a real one.
+        grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._definitions])
+        if error := _cached_validation_error(grammar):
+            raise Unenforceable(error)
         return grammar
 
     def _define(self, prefix: str, build: Callable[[], Rule], key: str | None = None) -> Rule:
-        name, line = Rule(f"{prefix}{len(self._lines)}"), len(self._lines)
-        self._lines.append("")
+        """In Lark, an upper-case `prefix` makes a terminal, and a lower-case one a rule."""
+        index = len(self._definitions)
+        name = Rule(f"{prefix}{index}")
+        self._definitions.append("")  # reserved first, since `build` may add definitions of its own
         if key is not None:
-            self._named[key] = name
-        self._lines[line] = f"{name}: {build()}"
+            self._names_by_key[key] = name
+        self._definitions[index] = f"{name}: {build()}"
         return name
 
-    def _lark(self, part: Part) -> str:
-        if isinstance(part, Marker):
-            return f"<[{self._control[part.spelling]}]>"
-        return (
-            part
-            if isinstance(part, Rule)
-            else json.dumps(part, ensure_ascii=False).replace("\x7f", r"\u007f")
-        )
+    def _to_lark(self, symbol: Symbol) -> str:
+        if isinstance(symbol, Marker):
+            return f"<[{self._control_ids[symbol.spelling]}]>"
+        if isinstance(symbol, Rule):
+            return symbol
+        return json.dumps(symbol, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def exactly(ids: Iterable[int]) -> Rule:
-    return Rule(f"({' '.join(f'<[{id}]>' for id in ids) or NOTHING})")
+def exact_tokens(ids: Iterable[int]) -> Rule:
+    return Rule(f"({' '.join(f'<[{id}]>' for id in ids) or EMPTY})")
 
 
-def tokens_below(count: int, but: Iterable[int]) -> Rule:
-    """Any number of them. Ranges of ids are far quicker to match than a regular expression is."""
-    gaps = [-1, *sorted(id for id in set(but) if 0 <= id < count), count]
-    ranges = (f"{low + 1}-{high - 1}" for low, high in pairwise(gaps) if high > low + 1)
+def any_tokens(vocabulary_size: int, excluded: Iterable[int]) -> Rule:
+    """Any number of tokens, as ranges of ids, which are far quicker to match than a regular expression."""
+    holes = sorted(id for id in set(excluded) if 0 <= id < vocabulary_size)
+    bounds = [-1, *holes, vocabulary_size]
+    ranges = [f"{low + 1}-{high - 1}" for low, high in pairwise(bounds) if high > low + 1]
     return Rule(f"(<[{','.join(ranges)}]>*)")
 
 
-def _problem(grammar: str) -> str:
-    """Remembered, since an agent sends the same tools every turn."""
+def _cached_validation_error(grammar: str) -> str:
     key = sha256(grammar.encode()).digest()
-    if (problem := _problems.get(key)) is None:
-        found = _ERROR.match(LLMatcher.validate_grammar(grammar))
-        if len(_problems) >= 4096:
-            _problems.clear()
-        problem = _problems[key] = " ".join(found[1].split())[:300] if found else ""
-    return "the branches of a `oneOf` may overlap: use `anyOf`" if "coerce_one_of" in problem else problem
+    error = _validation_errors.get(key)
+    if error is None:
+        error = _validation_error(grammar)
+        if len(_validation_errors) >= _MAX_CACHED_VALIDATIONS:
+            _validation_errors.clear()
+        _validation_errors[key] = error
+    return error
+
+
+def _validation_error(grammar: str) -> str:
+    """Why llguidance rejects the grammar, on one line. Empty if it accepts it."""
+    found = _ERROR.match(LLMatcher.validate_grammar(grammar))
+    error = " ".join(found["reason"].split())[:_MAX_ERROR_CHARS] if found else ""
+    if "coerce_one_of" in error:  # it suggests an option that a client can't set
+        return "the branches of a `oneOf` may overlap: use `anyOf`"
+    return error

@@ -1,80 +1,99 @@
-"""What a request requirements of the reply's form, whichever fields it says so in."""
+"""Gathers what a request requires of the reply's form, for the compiler.
+
+It comes from `tool_choice`, `parallel_tool_calls`, `response_format` and each tool's `strict`.
+"""
 
 from typing import NamedTuple
 
 from streamsvc.chat.grammar.lark import Tool
-from streamsvc.chat.grammar.schema_edits import tidied
+from streamsvc.chat.grammar.schema_edits import normalised
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import AllowedTools, Json, NamedTool, Request
 
 ANY_OBJECT: Json = {"type": "object"}
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
+
+# A schema with one of these may allow keys that its `properties` don't list.
+_OPEN_ENDED_KEYWORDS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
+
+
+class AnswerSchema(NamedTuple):
+    schema: Json
+    strict: bool  # otherwise, keywords that can't be enforced are ignored
 
 
 class Requirements(NamedTuple):
     tools: list[Tool]  # those that may be called
     must_call: bool
-    parallel: bool
-    answer: Json | None  # its schema
-    strict_answer: bool
+    parallel_calls: bool
+    answer: AnswerSchema | None  # None for free text
 
 
 def requirements_of(request: Request) -> Requirements | None:
-    """None if the model is free."""
+    """None if the request leaves the model free."""
     declared = {tool["function"]["name"]: tool["function"] for tool in request.tools}
-    names, must_call, parallel = (
-        list(declared),
-        request.tool_choice == "required",
-        request.parallel_tool_calls,
-    )
+    names = list(declared)
+    must_call = request.tool_choice == "required"
+    parallel_calls = request.parallel_tool_calls
     match request.tool_choice:
         case NamedTool(function):
-            names, must_call, parallel = [function.name], True, False
+            names = [function.name]
+            must_call = True
+            parallel_calls = False
         case AllowedTools(allowed):
-            names, must_call = [tool.function.name for tool in allowed.tools], allowed.mode == "required"
+            names = [tool.function.name for tool in allowed.tools]
+            must_call = allowed.mode == "required"
         case "none":
             names = []
+
     for name in names:
         if name not in declared:
-            raise RequestError(
-                f"`tool_choice` names {name[:100]!r}, which is not in `tools`", param="tool_choice"
-            )
+            problem = f"`tool_choice` names {name[:100]!r}, which is not in `tools`"
+            raise RequestError(problem, param="tool_choice")
     if must_call and not names:
         raise RequestError("`tool_choice` asks for a call, but there are no `tools`", param="tool_choice")
 
-    tools = [_tool(declared[name], held=must_call) for name in names]
-    answer, strict_answer = _answer(request)
-    limits_calls = len(names) < len(declared) or any(tool.strict or not parallel for tool in tools)
-    if must_call or limits_calls or answer is not None:
-        return Requirements(tools, must_call, parallel, answer, strict_answer)
+    tools = [_tool(declared[name], must_call=must_call) for name in names]
+    answer = _answer_schema(request)
+    limits_names = len(names) < len(declared)
+    limits_arguments = any(tool.strict for tool in tools)
+    limits_count = bool(tools) and not parallel_calls
+    if must_call or limits_names or limits_arguments or limits_count or answer is not None:
+        return Requirements(tools, must_call, parallel_calls, answer)
     return None
 
 
-def free(request: Request) -> Requirements:
-    return Requirements(
-        [_tool(tool["function"], held=False) for tool in request.tools], False, True, None, False
-    )
+def no_requirements(request: Request) -> Requirements:
+    """Allows any call and any answer, for a request that has a grammar only for its thinking budget."""
+    tools = [_tool(tool["function"], must_call=False) for tool in request.tools]
+    return Requirements(tools, must_call=False, parallel_calls=True, answer=None)
 
 
-def _tool(function: Json, *, held: bool) -> Tool:
-    """A call that the model is free to make is held to its schema only if the tool is strict."""
+def _tool(function: Json, *, must_call: bool) -> Tool:
+    """A tool's schema is enforced only if the tool is strict or the call is required."""
     strict = bool(function.get("strict"))
-    schema: Json = ANY_OBJECT | ((function.get("parameters") or {"properties": {}}) if strict or held else {})
-    keys, required = schema.get("properties"), schema.get("required", [])
-    lists_all = (
-        isinstance(keys, dict) and isinstance(required, list) and all(key in [*keys] for key in required)
-    )
-    if lists_all and _OPEN_ENDED.isdisjoint(schema):  # a function takes no arguments but its own
+    schema = dict(ANY_OBJECT)
+    if strict or must_call:
+        schema = schema | (function.get("parameters") or {"properties": {}})
+    if _lists_every_key(schema):  # a function takes no arguments but its own
         schema["additionalProperties"] = False
-    return Tool(function["name"], tidied(schema) | ANY_OBJECT, strict)
+    return Tool(function["name"], normalised(schema) | ANY_OBJECT, strict)
 
 
-def _answer(request: Request) -> tuple[Json | None, bool]:
+def _lists_every_key(schema: Json) -> bool:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return False
+    keys = list(properties)  # a list, since a malformed `required` may have items that can't be hashed
+    return all(key in keys for key in required) and _OPEN_ENDED_KEYWORDS.isdisjoint(schema)
+
+
+def _answer_schema(request: Request) -> AnswerSchema | None:
     format = request.response_format
     if format.type == "text":
-        return None, False
+        return None
     schema = format.json_schema.schema if format.json_schema else format.schema
     if schema is None and format.type == "json_schema":
         raise RequestError("`response_format` needs `json_schema.schema`", param="response_format")
-    lenient = format.json_schema is not None and format.json_schema.strict is False
-    return ANY_OBJECT if schema is None else tidied(schema), not lenient
+    strict = format.json_schema is None or format.json_schema.strict is not False
+    return AnswerSchema(ANY_OBJECT if schema is None else normalised(schema), strict)

@@ -1,62 +1,68 @@
-"""Rewrites of a JSON schema on its way to a grammar. The prompt shows it as it was sent."""
+"""Rewrites a JSON schema on its way to llguidance. It edits copies, since the prompt shows the original."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from streamsvc.chat.grammar.schema_types import NUMERIC_KEYWORDS, is_local_reference
 from streamsvc.protocol.request import Json
 
-_DATA = ("enum", "const", "default", "examples")
-_TABLES = ("properties", "patternProperties", "$defs", "definitions")  # their keys are names, not keywords
+_DATA_KEYWORDS = ("enum", "const", "default", "examples")  # their values are not schemas
+_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # they map names to schemas
 
-_VACUOUS: dict[str, list[Any]] = {  # common in generated schemas, and unknown to llguidance
+# These values constrain nothing. They are common in generated schemas, and llguidance rejects them.
+_NO_OP_VALUES: dict[str, list[Any]] = {
     "propertyNames": [{"type": "string"}],
     "uniqueItems": [False],
     "format": ["path", "file-path", "directory-path", "binary", "password"],
 }
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
-def tidied(schema: Json) -> Json:
+def normalised(schema: Json) -> Json:
+    """The schema with OpenAPI's `nullable` as a type, and without keywords that constrain nothing."""
+
     def edit(node: Json) -> Json:
-        if node.get("nullable") is True and isinstance(node.get("type"), str):  # OpenAPI's spelling
+        if node.get("nullable") is True and isinstance(node.get("type"), str):
             node["type"] = [node["type"], "null"]
-        return {key: value for key, value in node.items() if value not in _VACUOUS.get(key, ())}
+        return {key: value for key, value in node.items() if value not in _NO_OP_VALUES.get(key, ())}
 
-    return _edited(schema, edit)
+    return _edit_recursively(schema, edit)
 
 
-def loosened(schema: Json) -> Iterator[Json]:
-    """The schema, and then versions without the keywords that are likeliest to be beyond llguidance."""
+def relaxations(schema: Json) -> Iterator[Json]:
+    """The schema, and then versions without the keywords that llguidance is likeliest to reject."""
     yield schema
     yield _without(schema, "pattern")
-    yield _without(schema, "pattern", *_BOUNDS)
+    yield _without(schema, "pattern", *NUMERIC_KEYWORDS)
 
 
-def rebased(schema: Json, root: str) -> Json:
-    """With its references leading into `root`."""
+def rebased(schema: Json, new_root: str) -> Json:
+    """The schema with `new_root` in place of the `#` in each reference."""
 
     def edit(node: Json) -> Json:
-        if isinstance(reference := node.get("$ref"), str) and reference[:2] in ("#", "#/"):
-            node["$ref"] = root + reference[1:]
+        if is_local_reference(node.get("$ref")):
+            node["$ref"] = new_root + node["$ref"].removeprefix("#")
         return node
 
-    return _edited(_without(schema, "$id"), edit)
+    return _edit_recursively(_without(schema, "$id"), edit)
 
 
 def _without(schema: Json, *keywords: str) -> Json:
-    return _edited(schema, lambda node: {key: value for key, value in node.items() if key not in keywords})
+    def edit(node: Json) -> Json:
+        return {key: value for key, value in node.items() if key not in keywords}
+
+    return _edit_recursively(schema, edit)
 
 
-def _edited(schema: Json, edit: Callable[[Json], Json]) -> Json:
-    def inside(key: str, value: Any) -> Any:
-        if key in _DATA or not isinstance(value, dict | list):
+def _edit_recursively(schema: Json, edit: Callable[[Json], Json]) -> Json:
+    """Apply `edit` to a copy of the schema and of each schema inside it, innermost first."""
+
+    def edit_value(value: Any, keyword: str = "") -> Any:
+        if keyword in _DATA_KEYWORDS or not isinstance(value, dict | list):
             return value
         if isinstance(value, list):
-            return [inside("", item) for item in value]
-        return (
-            {name: inside("", item) for name, item in value.items()}
-            if key in _TABLES
-            else _edited(value, edit)
-        )
+            return [edit_value(item) for item in value]
+        if keyword in _MAP_KEYWORDS:
+            return {name: edit_value(item) for name, item in value.items()}
+        return _edit_recursively(value, edit)
 
-    return edit({key: inside(key, value) for key, value in schema.items()})
+    return edit({keyword: edit_value(value, keyword) for keyword, value in schema.items()})

@@ -1,82 +1,123 @@
-"""Which JSON types a tool's schema allows a parameter, through references and unions."""
+"""Finds which JSON types a tool's schema allows for a parameter, through references and unions.
+
+The readers of untyped arguments call this while parsing, on schemas that nothing has checked. So it
+accepts any JSON, and skips what is malformed.
+"""
 
 from typing import Any
 from urllib.parse import unquote
 
 from streamsvc.protocol.request import Json
 
-TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number"}
-TYPE_NAMES |= {str: "string", list: "array", dict: "object"}
-
-
-def referred(schema: Json, root: Json) -> Any:
-    """What a schema's `$ref` points to, or None."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference[:2] not in ("#", "#/"):
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        table = {str(n): item for n, item in enumerate(target)} if isinstance(target, list) else target
-        target = table.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(table, dict) else None
-    return target
-
-
-def _alternatives(schema: Any, root: Json) -> list[Json]:
-    """A schema and every one that it refers to or combines."""
-    found: dict[int, Json] = {}
-    pending = [schema]
-    while pending:
-        if not isinstance(schema := pending.pop(), dict) or id(schema) in found:
-            continue
-        found[id(schema)] = schema
-        pending.append(referred(schema, root))
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += listed(schema.get(keyword))
-    return list(found.values())
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _properties(objects: list[Json]) -> list[Json]:
-    return [schema["properties"] for schema in objects if isinstance(schema.get("properties"), dict)]
-
-
-def declared_keys(parameters: Json) -> list[str]:
-    return [key for table in _properties(_alternatives(parameters, parameters)) for key in table]
-
-
-def _of_parameter(parameters: Json, key: str) -> list[Json]:
-    objects = _alternatives(parameters, parameters)
-    declared = [table[key] for table in _properties(objects) if key in table]
-    declared = declared or [schema.get("additionalProperties") for schema in objects]
-    return _alternatives({"anyOf": declared}, parameters)
-
-
-def _values(schema: Json) -> list[Any]:
-    return [*listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
-
-
-def listed_strings(parameters: Json, key: str) -> set[str]:
-    return {v for schema in _of_parameter(parameters, key) for v in _values(schema) if isinstance(v, str)}
+TYPE_NAMES: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+NUMERIC_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
 def allowed_types(parameters: Json, key: str) -> set[str]:
-    """Empty where the schema doesn't say. Listed strings beside other types don't count."""
+    """The names of the types that the parameter may have. Empty where the schema doesn't say.
+
+    "string" is left out if only the strings of an enum are allowed, beside another type than null.
+    `enum_strings` gives those.
+    """
     types: set[str] = set()
-    any_string = False
-    for schema in _of_parameter(parameters, key):
-        named = {str(name).lower() for name in listed(schema.get("type"))}
+    allows_any_string = False
+    for schema in _parameter_schemas(parameters, key):
+        named = {str(name).lower() for name in as_list(schema.get("type"))}
         types |= named
-        any_string |= "string" in named and not _values(schema)
+        if "string" in named and not _enum_values(schema):
+            allows_any_string = True
         if "type" not in schema:
-            types.update(TYPE_NAMES[type(value)] for value in _values(schema))
-            types.update(
-                name for name, sign in (("object", "properties"), ("array", "items")) if sign in schema
-            )
+            types |= _implied_types(schema)
         if schema.get("nullable") is True:
             types.add("null")
-    if not any_string and types - {"string", "null"}:
+    if not allows_any_string and types - {"string", "null"}:
         types.discard("string")
-    return types | {"integer"} if "number" in types else types
+    if "number" in types:
+        types.add("integer")
+    return types
+
+
+def enum_strings(parameters: Json, key: str) -> set[str]:
+    """The strings that an `enum` or a `const` lists for the parameter."""
+    schemas = _parameter_schemas(parameters, key)
+    return {value for schema in schemas for value in _enum_values(schema) if isinstance(value, str)}
+
+
+def declared_keys(parameters: Json) -> list[str]:
+    objects = _reachable_schemas(parameters, parameters)
+    return [key for properties in _property_maps(objects) for key in properties]
+
+
+def is_local_reference(reference: Any) -> bool:
+    return isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
+
+
+def resolve_reference(schema: Json, root: Json) -> Any:
+    """What the schema's `$ref`, a JSON pointer, points to in `root`. None if that is nothing."""
+    if not is_local_reference(schema.get("$ref")):
+        return None
+    target: Any = root
+    for step in unquote(schema["$ref"]).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(step.replace("~1", "/").replace("~0", "~"))
+    return target
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _parameter_schemas(parameters: Json, key: str) -> list[Json]:
+    """Every schema that describes the parameter."""
+    objects = _reachable_schemas(parameters, parameters)
+    schemas = [properties[key] for properties in _property_maps(objects) if key in properties]
+    if not schemas:
+        schemas = [schema.get("additionalProperties") for schema in objects]
+    return _reachable_schemas({"anyOf": schemas}, parameters)
+
+
+def _reachable_schemas(start: Json, root: Json) -> list[Json]:
+    """A schema and every one that it refers to or combines."""
+    found: dict[int, Json] = {}  # by identity, since references may form a cycle
+    pending: list[Any] = [start]
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        pending.append(resolve_reference(schema, root))
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += as_list(schema.get(keyword))
+    return list(found.values())
+
+
+def _property_maps(objects: list[Json]) -> list[Json]:
+    return [schema["properties"] for schema in objects if isinstance(schema.get("properties"), dict)]
+
+
+def _enum_values(schema: Json) -> list[Any]:
+    values = as_list(schema.get("enum"))
+    return [*values, schema["const"]] if "const" in schema else values
+
+
+def _implied_types(schema: Json) -> set[str]:
+    """The types that a schema without `type` suggests by its other keywords."""
+    types = {TYPE_NAMES[type(value)] for value in _enum_values(schema)}
+    if "properties" in schema:
+        types.add("object")
+    if "items" in schema:
+        types.add("array")
+    return types

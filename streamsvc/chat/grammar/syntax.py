@@ -6,14 +6,28 @@ from typing import NamedTuple
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.markers import Marker
 
-Phrase = tuple[Marker | str, ...]
+Phrase = tuple[Marker | str, ...]  # a fixed sequence of markers and text
+
+
+class CallGroupDelimiters(NamedTuple):
+    """What a model writes before its first call and after its last."""
+
+    opening: Phrase = ()
+    closing: Phrase = ()
+
+
+class MessageDelimiters(NamedTuple):
+    """For a model that writes its reasoning and its answer as separate messages."""
+
+    reasoning_opening: Phrase
+    reasoning_closing: Phrase
+    answer_opening: Phrase
 
 
 class GrammarSyntax(NamedTuple):
-    """How the model writes a turn, for a grammar that holds it to that."""
+    """How the model writes a turn, so that a grammar can enforce it."""
 
-    call: Callable[[LarkBuilder, Tool], Rule] | None = None  # one call, with its markers
-    around_calls: tuple[Phrase, Phrase] = ((), ())
+    call: Callable[[LarkBuilder, Tool], Rule] | None = None  # gives the rule of one call, with its markers
+    around_calls: CallGroupDelimiters = CallGroupDelimiters()
     call_stands_alone: bool = False  # a turn with a call has no answer, and no second call
-    # For a model that writes a series of messages: what opens its reasoning, closes it, and opens its answer.
-    messages: tuple[Phrase, Phrase, Phrase] | None = None
+    messages: MessageDelimiters | None = None

@@ -1,47 +1,56 @@
-"""One attempt to read a tool call. A format's syntax fills it in, and it decides what the client sees."""
+"""Collects one tool call, and decides when the client sees each part of it.
+
+The state machine makes a `CallBuilder` wherever a call may start. The format's reader then calls `begin`
+with the name, and `write` and `write_closing` with the arguments as JSON text.
+"""
 
 from collections.abc import Callable
 
 from streamsvc.chat.markers import Marker, Role
-from streamsvc.chat.parsing.frame_writer import FrameWriter, TextWriter
+from streamsvc.chat.parsing.frame_writer import FrameWriter
+from streamsvc.chat.parsing.text_writer import TextWriter
 from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import as_object
 
-_ENDINGS = (Role.CALL_END, Role.CALLS_END, Role.HEADER, Role.END)
+_ENDING_ROLES = (Role.CALL_END, Role.CALLS_END, Role.HEADER, Role.END)
 
 
 class CallBuilder:
-    """Nothing is sent before the name is accepted, so a failed attempt can still go out as text.
+    """Nothing is sent before the name is accepted, so what proves to be no call can still go out as text.
 
-    `accepts` says which names make a call here. A `tentative` call had no real opener, and stays
-    unsent until its real closer has been seen. One that is made `thinking` ends with the reasoning.
+    A `tentative` call had no opening marker, and is not sent until its closing marker has been seen.
+    A call that is made `in_reasoning` also ends where the reasoning does.
     """
 
     def __init__(
         self,
-        out: FrameWriter,
-        text_writer: TextWriter,
-        tools: dict[str, Json],
-        accepts: Callable[[str], bool],
+        frames: FrameWriter,
+        surrounding_text: TextWriter,
+        tool_schemas: dict[str, Json],
+        accepts_name: Callable[[str], bool],
         *,
         tentative: bool,
-        thinking: bool,
+        in_reasoning: bool,
     ) -> None:
-        self._out, self._text_writer, self._accepts = out, text_writer, accepts
-        self._tools, self.tentative = tools, tentative
-        self._endings = (*_ENDINGS, Role.THINK_END) if thinking else _ENDINGS
         self.name: str | None = None
+        self.tentative = tentative
+        self._frames = frames
+        self._surrounding_text = surrounding_text
+        self._tool_schemas = tool_schemas
+        self._accepts_name = accepts_name
+        self._ending_roles = (*_ENDING_ROLES, Role.THINK_END) if in_reasoning else _ENDING_ROLES
         self._sent = False
         self._arguments: list[str] = []
-        self._last = ""
+        self._closing = ""
 
     @property
     def parameters(self) -> Json:
         """The named tool's schema, if it has one."""
-        return self._tools.get(self.name or "", {})
+        return self._tool_schemas.get(self.name or "", {})
 
     def begin(self, name: str) -> bool:
-        if not self._accepts(name):
+        """Name the call. False if this name doesn't make a call here."""
+        if not self._accepts_name(name):
             return False
         self.name = name
         if not self.tentative:
@@ -51,35 +60,36 @@ class CallBuilder:
     def write(self, json_text: str) -> None:
         self._arguments.append(json_text)
         if self._sent:
-            self._out.arguments(json_text)
+            self._frames.write_arguments(json_text)
 
-    def write_last(self, json_text: str) -> None:
-        """The text that closes the arguments. It waits for the call's end: a cut-off call must not parse."""
-        self._last = json_text
+    def write_closing(self, json_text: str) -> None:
+        """The last text of the arguments. It waits for `finish`, so that a truncated call never parses."""
+        self._closing = json_text
 
     def add_members(self, members: list[str]) -> None:
-        """Put more into arguments whose closing brace is waiting."""
-        if members and self._last.endswith("}"):
-            head = self._last[:-1]
-            comma = "" if ("".join(self._arguments) + head).strip() == "{" else ", "
-            self._last = head + comma + ", ".join(members) + "}"
+        """Insert members, each `"key": value`, before the closing brace that is waiting."""
+        if members and self._closing.endswith("}"):
+            before_brace = self._closing[:-1]
+            is_empty = ("".join(self._arguments) + before_brace).strip() == "{"
+            comma = "" if is_empty else ", "
+            self._closing = before_brace + comma + ", ".join(members) + "}"
 
-    def absorbs(self, marker: Marker) -> bool:
-        """Whether a marker inside a value is just more of the value."""
-        return marker.role not in self._endings and (marker.role is not Role.CALL or self._sent)
+    def is_ended_by(self, marker: Marker) -> bool:
+        """Whether a marker inside a value ends this call. Any other is part of the value."""
+        return marker.role in self._ending_roles or (marker.role is Role.CALL and not self._sent)
 
     def finish(self) -> None:
-        """The model has ended the call."""
+        """The model has ended the call. It is complete only if its arguments are a JSON object."""
         if not self._sent and self.name is not None:
             self._send(self.name)
-        self.write(self._last)
+        self.write(self._closing)
         if as_object("".join(self._arguments)) is not None:
-            self._out.end_call()
+            self._frames.end_call()
         else:
-            self._out.malformed_calls += 1
+            self._frames.malformed_calls += 1
 
     def _send(self, name: str) -> None:
-        self._text_writer.interrupt()
-        self._out.begin_call(name)
-        self._out.arguments("".join(self._arguments))
+        self._surrounding_text.note_marker()
+        self._frames.begin_call(name)
+        self._frames.write_arguments("".join(self._arguments))
         self._sent = True

@@ -1,4 +1,4 @@
-"""The state machine: what each marker does to an assistant's turn.
+"""The state machine: what each marker does to an assistant's turn. `Parser` drives it.
 
 Text goes to the reasoning or to the answer. A marker that fits the state changes it, and any other
 goes out as its spelling.
@@ -7,32 +7,34 @@ goes out as its spelling.
     THINK       dropped, if no text came before       opens reasoning, if the answer has not begun
     THINK_END   opens the answer                      dropped, if the answer has not begun
     CALL        a call, if a declared name follows    a call, if any name follows
-    CALL_END    dropped, if a call is owed one        the same
+    CALL_END    dropped, if the last call lacks one   the same
     CALLS_END   dropped, if there has been a call     the same
     HEADER      the header says what comes next       the same
 
-After a call, the state is what it was before.
+The format's own readers read a call or a header. After a call, the state is what it was before.
 """
 
 import re
 from collections.abc import Sequence
 from functools import cache
 
-from streamsvc.chat.markers import CUT, Marker, Role
+from streamsvc.chat.markers import TRUNCATED, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.frame_writer import FrameWriter, TextWriter
-from streamsvc.chat.parsing.scanner import SPACE, Reads, Scanner, is_closer
+from streamsvc.chat.parsing.frame_writer import FrameWriter
+from streamsvc.chat.parsing.scanner import SPACE, Position, Reader, Scanner, is_call_end
 from streamsvc.chat.parsing.syntax import Header, OutputSyntax
+from streamsvc.chat.parsing.text_writer import TextWriter
 from streamsvc.protocol.request import Json
 
-_NAME = re.compile(r"[\w.:/@-]+")
+_TOOL_NAME = re.compile(r"[\w.:/@-]+")
 _LETTERS = re.compile(r"[a-z]*")
 
 
 @cache
-def _until(literal: str) -> re.Pattern[str]:
-    """Matches text up to `literal`, or up to a start of it that the piece ends with."""
-    first, rest = re.escape(literal[0]), ""
+def _text_before(literal: str) -> re.Pattern[str]:
+    """A pattern that matches up to `literal`, or up to a prefix of it at the end of the piece."""
+    first = re.escape(literal[0])
+    rest = ""
     for char in reversed(literal[1:]):
         rest = rf"(?:\Z|{re.escape(char)}{rest})"
     return re.compile(f"[^{first}]*+(?:{first}(?!{rest})[^{first}]*+)*+")
@@ -43,139 +45,171 @@ class TurnStateMachine:
         self,
         format: OutputSyntax,
         scanner: Scanner,
-        out: FrameWriter,
-        tools: dict[str, Json],
-        stops: Sequence[str],
+        frames: FrameWriter,
+        tool_schemas: dict[str, Json],
+        stop_strings: Sequence[str],
     ) -> None:
-        self._format, self._scanner, self._out, self._tools = format, scanner, out, tools
-        framed = bool(format.markers) and format.header is None
-        self.reasoning = TextWriter(out.reasoning, framed=framed)
-        self.answer = TextWriter(out.content, framed=framed, stops=stops)
-        self.text_writer = self.answer
-        self._bare_call = format.bare_call if tools else None
-        self._tried_up_to = (0, 0)  # text that has failed as a bare call is not read as one again
-        self._owed_closer = False
+        self._format = format
+        self._scanner = scanner
+        self._frames = frames
+        self._tool_schemas = tool_schemas
 
-    def run(self) -> Reads[None]:
+        trims_padding = bool(format.markers) and format.header is None
+        self.reasoning = TextWriter(frames.write_reasoning, trims_padding=trims_padding)
+        self.answer = TextWriter(frames.write_content, trims_padding=trims_padding, stop_strings=stop_strings)
+        self.current = self.answer  # the state: which of the two receives text
+
+        self._bare_call = format.bare_call if tool_schemas else None
+        # Text that has failed as a call is not tried as a bare call again, which would take quadratic time.
+        self._failed_call_end: Position = scanner.tell()
+        self._last_call_unclosed = False
+
+    def run(self) -> Reader[None]:
+        """Read the whole turn."""
         scanner = self._scanner
-        answer_text = _until(self._bare_call) if self._bare_call else None
+        before_bare_call = _text_before(self._bare_call) if self._bare_call else None
         while True:
-            text_writer = self.text_writer
-            run = None if text_writer is self.reasoning else answer_text if text_writer.flowing else SPACE
-            item = yield from scanner.take(run, text_writer.write)
-            if isinstance(item, str):
-                if not (yield from self._unmarked_structure()):
-                    scanner.skip()
-                    text_writer.write(item)
-            elif item.role is Role.END:
-                return text_writer.end()
+            current = self.current
+            # Text streams up to the next marker. In the answer, it also stops where an opener may be missing.
+            if current is self.reasoning:
+                plain_text = None
+            elif current.has_text_since_marker:
+                plain_text = before_bare_call
             else:
-                scanner.skip()
-                if not (yield from self._marker(item)):
-                    text_writer.write(item.spelling)
+                plain_text = SPACE
+            item = yield from scanner.read_while(plain_text, current.write)
 
-    def _marker(self, marker: Marker) -> Reads[bool]:
-        """Act on a marker, or say that it means nothing here."""
-        thinking = self.text_writer is self.reasoning
+            if isinstance(item, str):
+                if not (yield from self._read_without_opener()):
+                    scanner.advance()
+                    current.write(item)
+            elif item.role is Role.END:
+                current.end()
+                return
+            else:
+                scanner.advance()
+                if not (yield from self._apply_marker(item)):
+                    current.write(item.spelling)
+
+    def _apply_marker(self, marker: Marker) -> Reader[bool]:
+        """The table at the top of this file. False if the marker means nothing here."""
+        in_reasoning = self.current is self.reasoning
+        too_late_to_think = self.reasoning.has_text_since_marker if in_reasoning else self.answer.has_text
         match marker.role:
-            case Role.THINK if not (self.reasoning.flowing if thinking else self.answer.begun):
-                self._enter(self.reasoning)
-                yield from self._label()
-            case Role.THINK_END if thinking or not self.answer.begun:
-                self._enter(self.answer)
+            case Role.THINK if not too_late_to_think:
+                self._switch_to(self.reasoning)
+                yield from self._accept_reasoning_label()
+            case Role.THINK_END if in_reasoning or not self.answer.has_text:
+                self._switch_to(self.answer)
             case Role.CALL:
-                return (yield from self._call(self._attempt(declared_only=thinking)))
-            case Role.CALL_END if self._owed_closer:
-                self._owed_closer = False
-                self.text_writer.interrupt()
-            case Role.CALLS_END if self._out.calls:
-                self.text_writer.interrupt()
+                return (yield from self._read_call(self._new_call(declared_only=in_reasoning)))
+            case Role.CALL_END if self._last_call_unclosed:
+                self._last_call_unclosed = False
+                self.current.note_marker()
+            case Role.CALLS_END if self._frames.started_calls:
+                self.current.note_marker()
             case Role.HEADER if self._format.header:
-                text_writer, self.text_writer = (
-                    self.text_writer,
-                    self.answer,
-                )  # a header's tokens don't count as reasoning
+                before_header = self.current
+                self.current = self.answer  # so that the header's tokens are not counted as reasoning
                 header = yield from self._format.header(self._scanner)
-                self.text_writer = text_writer
+                self.current = before_header
                 if header is None:
                     return False
-                yield from self._message(header)
+                yield from self._start_message(header)
             case _:
                 return False
         return True
 
-    def _enter(self, text_writer: TextWriter) -> None:
-        self.text_writer.interrupt()
-        text_writer.interrupt()
-        self.text_writer = text_writer
+    def _switch_to(self, writer: TextWriter) -> None:
+        self.current.note_marker()
+        writer.note_marker()
+        self.current = writer
 
-    def _label(self) -> Reads[bool]:
-        if not (label := self._format.reasoning_label):
+    def _accept_reasoning_label(self) -> Reader[bool]:
+        """Consume the word that the format writes before its reasoning, if that comes next."""
+        label = self._format.reasoning_label
+        if not label:
             return False
         start = self._scanner.tell()
-        yield from self._scanner.take(SPACE)
-        word, following = yield from self._scanner.word(_LETTERS)
-        if word == label or (
-            following is CUT and self.text_writer is self.reasoning and label.startswith(word)
-        ):
+        yield from self._scanner.skip_space()
+        word, following = yield from self._scanner.read_word(_LETTERS)
+        is_truncated_label = following is TRUNCATED and label.startswith(word)
+        if word == label or (is_truncated_label and self.current is self.reasoning):
             return True
         self._scanner.seek(start)
         return False
 
-    def _message(self, header: Header) -> Reads[None]:
-        self._enter(self.answer)
-        call = self._attempt(declared_only=header.reasoning)
+    def _start_message(self, header: Header) -> Reader[None]:
+        """Read the message's body if it is a call. Otherwise, switch to the text that it belongs to."""
+        self._switch_to(self.answer)
+        call = self._new_call(declared_only=header.is_reasoning)
         name = header.recipient or ""
-        if name not in self._tools and name.removesuffix("json") in self._tools:  # its content type, stuck on
+        # Models sometimes leave out the space between the recipient and the content type.
+        if name not in self._tool_schemas and name.removesuffix("json") in self._tool_schemas:
             name = name.removesuffix("json")
         if call.begin(name):
-            yield from self._call(call)
-        elif header.reasoning:
-            self._enter(self.reasoning)
+            yield from self._read_call(call)
+        elif header.is_reasoning:
+            self._switch_to(self.reasoning)
 
-    def _unmarked_structure(self) -> Reads[bool]:
-        """At the answer's start, or at text that looks like a call: see if an opener is merely missing."""
-        scanner, start = self._scanner, self._scanner.tell()
-        if not self.answer.begun and (yield from self._label()):
-            if (yield from scanner.upcoming()) == self._format.marker(Role.THINK_END):
+    def _read_without_opener(self) -> Reader[bool]:
+        """Read a reasoning label or a call whose opening marker is missing. False if there is neither."""
+        scanner = self._scanner
+        start = scanner.tell()
+        if not self.answer.has_text and (yield from self._accept_reasoning_label()):
+            if (yield from scanner.peek_past_space()) == self._format.marker(Role.THINK_END):
                 return True
             scanner.seek(start)
-        if not self._tools or start < self._tried_up_to:
-            return False
-        first = self._format.bare_call_first and not self.answer.flowing
-        if not (first or (self._bare_call and (yield from scanner.accept(self._bare_call)))):
-            return False
-        scanner.seek(start)
-        call = self._attempt(declared_only=True, tentative=not self._format.unmarked_calls)
-        return (yield from self._call(call))
 
-    def _attempt(self, *, declared_only: bool, tentative: bool = False) -> CallBuilder:
-        def accepts(name: str) -> bool:
-            return name in self._tools or (not declared_only and bool(_NAME.fullmatch(name)))
+        if not self._tool_schemas or start < self._failed_call_end:
+            return False
+        may_be_call = self._format.bare_call_at_start and not self.answer.has_text_since_marker
+        if not may_be_call and self._bare_call:
+            may_be_call = yield from scanner.accept(self._bare_call)
+            scanner.seek(start)
+        if not may_be_call:
+            return False
+        call = self._new_call(declared_only=True, tentative=not self._format.unmarked_calls)
+        return (yield from self._read_call(call))
 
-        thinking = self.text_writer is self.reasoning
+    def _new_call(self, *, declared_only: bool, tentative: bool = False) -> CallBuilder:
+        def accepts_name(name: str) -> bool:
+            return name in self._tool_schemas or (not declared_only and bool(_TOOL_NAME.fullmatch(name)))
+
         return CallBuilder(
-            self._out, self.text_writer, self._tools, accepts, tentative=tentative, thinking=thinking
+            self._frames,
+            self.current,
+            self._tool_schemas,
+            accepts_name,
+            tentative=tentative,
+            in_reasoning=self.current is self.reasoning,
         )
 
-    def _call(self, call: CallBuilder) -> Reads[bool]:
-        """Read a call and its closer. If it is none, consume nothing."""
-        scanner, start = self._scanner, self._scanner.tell()
+    def _read_call(self, call: CallBuilder) -> Reader[bool]:
+        """Read a call and its closing marker. If it proves to be no call, consume nothing."""
+        scanner = self._scanner
+        start = scanner.tell()
         if self._format.call:
             yield from self._format.call(scanner, call)
-        if call.name is None or (call.tentative and not is_closer((yield from scanner.upcoming()))):
-            self._tried_up_to = scanner.tell()
+
+        is_call = call.name is not None
+        if is_call and call.tentative:
+            following = yield from scanner.peek_past_space()
+            is_call = is_call_end(following)
+        if not is_call:
+            self._failed_call_end = scanner.tell()
             scanner.seek(start)
             return False
-        following = yield from scanner.upcoming()
-        closed = is_closer(following)
-        if scanner.cut:
-            yield from scanner.take(None)  # what is left is a scrap of the call's syntax, and not text
+
+        following = yield from scanner.peek_past_space()
+        if scanner.truncated:
+            yield from scanner.read_while(None)  # the rest is a fragment of the call's syntax, so drop it
             return True
         if isinstance(following, Marker):
-            yield from scanner.take(SPACE)
+            yield from scanner.skip_space()
+        closed = is_call_end(following)
         if closed:
-            scanner.skip()
-        self._owed_closer = not closed
+            scanner.advance()
+        self._last_call_unclosed = not closed
         call.finish()
         return True

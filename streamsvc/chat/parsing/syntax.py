@@ -6,15 +6,29 @@ from typing import NamedTuple
 
 from streamsvc.chat.markers import Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
-from streamsvc.chat.parsing.scanner import Reads, Scanner
+from streamsvc.chat.parsing.scanner import Reader, Scanner
 
-# Reads one call, from after its opener to before its closer. If its name is refused, it just returns.
-CallReader = Callable[[Scanner, CallBuilder], Reads[None]]
+# Reads one call, from after its opener to before its closer. If it returns before `CallBuilder.begin` has
+# accepted a name, all that it read goes out as text.
+CallReader = Callable[[Scanner, CallBuilder], Reader[None]]
 
 
 class Header(NamedTuple):
-    reasoning: bool
-    recipient: str | None
+    """What a message's header says about its body."""
+
+    is_reasoning: bool
+    recipient: str | None  # the tool's name, if the body is a call
+
+
+class ReasoningPadding(NamedTuple):
+    """The text that a template writes next to the think markers."""
+
+    after_opener: str = ""  # a word here is a label, such as Gemma's "thought", and is not reasoning
+    before_closer: str = ""
+    after_closer: str = ""
+
+
+_NO_PADDING = ReasoningPadding()
 
 
 @dataclass(frozen=True)
@@ -22,23 +36,22 @@ class OutputSyntax:
     name: str
     markers: tuple[Marker, ...] = ()  # the vocabulary must have these
     optional: tuple[Marker, ...] = ()  # and may have these
-    stops: tuple[str, ...] = ()  # tokens that end a turn, in case the generation config lacks them
-
-    # How a template writes reasoning around its markers. A word in the first is a label, not reasoning.
-    reasoning_padding: tuple[str, str, str] = ("", "", "")  # after the opener, before the closer, after it
+    stop_tokens: tuple[str, ...] = ()  # tokens that end a turn, in case the generation config lacks them
+    reasoning_padding: ReasoningPadding = _NO_PADDING
 
     call: CallReader | None = None
-    # A call whose opener is missing is looked for at this text, or else at the start of the answer.
-    bare_call: str | None = None
-    bare_call_first: bool = False
-    unmarked_calls: bool = False  # such a call needs no real closer either
+
+    # A bare call is one without its opening marker. It counts only if it names a declared tool.
+    bare_call: str | None = None  # look for one wherever the answer has this text
+    bare_call_at_start: bool = False  # look for one at the start of the answer
+    unmarked_calls: bool = False  # a bare call needs no closing marker either
 
     # For a model that writes a series of messages. `call` then reads the body of one with a recipient.
-    header: Callable[[Scanner], Reads[Header | None]] | None = None
+    header: Callable[[Scanner], Reader[Header | None]] | None = None
 
     def marker(self, role: Role) -> Marker | None:
         return next((marker for marker in self.markers + self.optional if marker.role is role), None)
 
     @property
     def reasoning_label(self) -> str:
-        return self.reasoning_padding[0].strip()
+        return self.reasoning_padding.after_opener.strip()

@@ -1,4 +1,4 @@
-"""What is particular to each format's calls."""
+"""Each format's own syntax for calls, with the ways in which models get it wrong."""
 
 import pytest
 
@@ -10,10 +10,17 @@ EMPTY = ("get_weather", {})
 
 
 def cases(format, *rows):
+    """Run a test on each family of one format, with each row as its `marked` and `expected`."""
+
     def decorate(test):
         return having(format, variants=False)(pytest.mark.parametrize(("marked", "expected"), rows)(test))
 
     return decorate
+
+
+def calls_in(reply):
+    _, _, calls = summary(reply)
+    return calls
 
 
 @cases(
@@ -40,15 +47,16 @@ def cases(format, *rows):
     ('{"name": 5}', ('<tool_call>{"name": 5}</tool_call>', [])),
     ('{"arguments": {}}', ('<tool_call>{"arguments": {}}</tool_call>', [])),
 )
-def test_o10_o11_json(family, marked, expected):
-    assert summary(read(family, f"⟦<tool_call>⟧{marked}⟦</tool_call>⟧"))[1:] == expected
+def test_json_envelopes_in_any_order_and_malformed(family, marked, expected):
+    reply = read(family, f"⟦<tool_call>⟧{marked}⟦</tool_call>⟧")
+    assert (reply.content, calls_in(reply)) == expected
 
 
 @having("qwen3", variants=False)
-def test_o10_an_argument_beside_the_name_may_be_called_id(family):
+def test_an_argument_beside_the_name_may_be_called_id(family):
     marked = '⟦<tool_call>⟧{"type": "function", "name": "get_weather", "id": 7}⟦</tool_call>⟧'
     reply = read(family, marked, tools=[tool(id={"type": "integer"})])
-    assert summary(reply)[2] == [("get_weather", {"id": 7})]
+    assert calls_in(reply) == [("get_weather", {"id": 7})]
 
 
 def city(value):
@@ -72,12 +80,9 @@ def city(value):
     ("<parameter=days>\n1", [("get_weather", '{"days": "1')]),
     ("<parameter=city>Paris</parameter></function>\n<function=get_weather></function>", [PARIS, EMPTY]),
 )
-def test_o9_o10_xml(family, marked, expected):
-    assert summary(read(family, f"⟦<tool_call>⟧\n<function=get_weather>\n{marked}⟦</tool_call>⟧")) == (
-        "",
-        "",
-        expected,
-    )
+def test_xml_parameters_with_missing_or_quoted_tags(family, marked, expected):
+    reply = read(family, f"⟦<tool_call>⟧\n<function=get_weather>\n{marked}⟦</tool_call>⟧")
+    assert summary(reply) == ("", "", expected)
 
 
 @cases(
@@ -92,31 +97,34 @@ def test_o9_o10_xml(family, marked, expected):
         [WEATHER],
     ),
 )
-def test_o9_o10_glm(family, marked, expected):
+def test_glm_arguments_with_missing_or_quoted_markers(family, marked, expected):
     assert summary(read(family, f"⟦<tool_call>⟧get_weather{marked}⟦</tool_call>⟧")) == ("", "", expected)
 
 
 @having("glm", variants=False)
-def test_o11_stray_text_between_arguments_is_no_call_to_run(family):
+def test_stray_text_between_arguments_leaves_the_call_incomplete(family):
     reply = read(family, CALL["glm"].replace("⟦<arg_key>⟧days", "and⟦<arg_key>⟧days"))
-    assert summary(reply)[2] == [("get_weather", '{"city": "Paris"')] and "days" in reply.content
+    assert calls_in(reply) == [("get_weather", '{"city": "Paris"')]
+    assert "days" in reply.content
 
 
 @having("qwen3-xml", "glm", variants=False)
-def test_a2_a_long_array_streams_and_a_cut_off_one_is_flushed(family):
+def test_a_long_array_streams_and_a_truncated_one_is_flushed(family):
     prompt = bare_prompt(family, tools=[tool(city={"type": "array"}, days={"type": "integer"})])
     written = '[{"on": True, "s": "\\"None\\\\"}, ' + '"True story", None, ' * 200 + "False]"
     value = [{"on": True, "s": '"None\\'}, *["True story", None] * 200, False]
     reply = read(family, CALL[family.format].replace("Paris", written), prompt=prompt)
-    assert summary(reply)[2] == [("get_weather", {"city": value, "days": 2})]
+    assert calls_in(reply) == [("get_weather", {"city": value, "days": 2})]
 
     head = CALL[family.format].partition("Paris")[0]
     assert len(family.codec.parser(prompt).feed(family.ids(head + written))[-1].text) > len(written)
-    cut = read(family, head + "[None, 1", prompt=prompt, stop=False)
-    assert summary(cut)[2] == [("get_weather", '{"city": [null, 1')]
+    truncated = read(family, head + "[None, 1", prompt=prompt, stop=False)
+    assert calls_in(truncated) == [("get_weather", '{"city": [null, 1')]
 
 
-INTEGER, STRING, NULL = ({"type": name} for name in ("integer", "string", "null"))
+INTEGER = {"type": "integer"}
+STRING = {"type": "string"}
+NULL = {"type": "null"}
 
 
 @having("qwen3-xml", "glm", variants=False)
@@ -153,13 +161,12 @@ INTEGER, STRING, NULL = ({"type": name} for name in ("integer", "string", "null"
         (True, "1", "1"),
     ],
 )
-def test_o8_types_come_from_the_schema(family, schema, written, value):
+def test_untyped_values_take_their_types_from_the_schema(family, schema, written, value):
     declared = tool(city=schema, days=INTEGER)
     loop = {"oneOf": [{"$ref": "#/$defs/loop"}, {"type": "array"}]}
     declared["function"]["parameters"]["$defs"] = {"a/b": {"type": "object"}, "loop": loop}
-    ((_, arguments),) = summary(
-        read(family, CALL[family.format].replace("Paris", written), tools=[declared])
-    )[2]
+    reply = read(family, CALL[family.format].replace("Paris", written), tools=[declared])
+    [(_, arguments)] = calls_in(reply)
     assert (arguments["city"], type(arguments["city"])) == (value, type(value))
 
 
@@ -196,12 +203,12 @@ NEXT = "⟦<|end|>⟧⟦<|start|>⟧assistant"
     ("⟦<|channel|>⟧commentary to=functions.get_weather", ("", "", [("get_weather", "")])),
     ("Hello there", ("", "Hello there", [])),
 )
-def test_o12_harmony_headers(family, marked, expected):
+def test_harmony_headers_in_any_order_and_spacing(family, marked, expected):
     assert summary(read(family, marked)) == expected
 
 
 @cases("harmony", ("晴れです", "晴れです"), (" to=functi", ""), ("⟦<|channel|>⟧anal", ""))
-def test_o6_a_cut_drops_half_a_header_but_no_text(family, marked, expected):
+def test_truncation_drops_half_a_header_but_no_text(family, marked, expected):
     assert summary(read(family, marked, stop=False)) == ("", expected, [])
 
 
@@ -223,9 +230,10 @@ def test_o6_a_cut_drops_half_a_header_but_no_text(family, marked, expected):
     ("{a:«open}", '{"a": "open}'),
     ("{a}", '{"a"'),
 )
-def test_o13_gemma_arguments(family, marked, expected):
+def test_gemma_arguments_are_transcribed_to_json(family, marked, expected):
+    """In the cases, « stands for Gemma's quote token."""
     marked = "⟦<|tool_call>⟧call:get_weather" + marked.replace("«", '⟦<|"|>⟧') + "⟦<tool_call|>⟧"
-    assert summary(read(family, marked))[2] == [("get_weather", expected)]
+    assert calls_in(read(family, marked)) == [("get_weather", expected)]
 
 
 @cases(
@@ -238,8 +246,9 @@ def test_o13_gemma_arguments(family, marked, expected):
     ("⟦<|channel>⟧thoughtful⟦<channel|>⟧Hi", ("thoughtful", "Hi")),
     ("⟦<|channel>⟧thou", ("", "")),
 )
-def test_o13_the_word_thought_does_not_leak(family, marked, expected):
-    assert summary(read(family, marked, stop=False))[:2] == expected
+def test_gemmas_thought_label_is_hidden_only_next_to_a_marker(family, marked, expected):
+    reply = read(family, marked, stop=False)
+    assert (reply.reasoning, reply.content) == expected
 
 
 @cases(
@@ -250,7 +259,7 @@ def test_o13_the_word_thought_does_not_leak(family, marked, expected):
         [EMPTY] * 2,
     ),
 )
-def test_deepseek(family, marked, expected):
+def test_deepseek_calls_with_fenced_or_empty_arguments(family, marked, expected):
     marked = (
         f"⟦<｜tool▁calls▁begin｜>⟧⟦<｜tool▁call▁begin｜>⟧{marked}⟦<｜tool▁call▁end｜>⟧⟦<｜tool▁calls▁end｜>⟧"
     )
@@ -269,10 +278,11 @@ def test_deepseek(family, marked, expected):
     ('{"city": "Paris"}', ('{"city": "Paris"}', [])),
     ('get_weather.call(city="Paris")', ('get_weather.call(city="Paris")', [])),
 )
-def test_o5_llama(family, marked, expected):
-    assert summary(read(family, marked))[1:] == expected
+def test_llama_calls_are_json_that_names_a_tool_or_tagged_built_ins(family, marked, expected):
+    reply = read(family, marked)
+    assert (reply.content, calls_in(reply)) == expected
 
 
 @having("llama3")
-def test_o5_llama_json_is_text_if_no_tools_were_offered(family):
+def test_llama_json_is_text_if_no_tools_were_offered(family):
     assert summary(read(family, CALL["llama3"], tools=[])) == ("", CALL["llama3"], [])

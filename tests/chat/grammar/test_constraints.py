@@ -6,23 +6,26 @@ import jsonschema
 import pytest
 
 from streamsvc import RequestError
+from streamsvc.chat.markers import Role
 from tests.chat.grammar_walk import Guided
 from tests.families import FORMATS, WITHOUT_TOOLS, assistant, call, having, only, tool, user
 
 with_tools = only(*(name for name in FORMATS if name not in WITHOUT_TOOLS and "/" not in name))
 tiny_with_tools = only(*(name for name in FORMATS if name not in WITHOUT_TOOLS and "tiny" in name))
-reasoning = having("qwen3", "qwen3-xml", "gemma4", "glm", "harmony", "deepseek", variants=False)
+with_reasoning = having("qwen3", "qwen3-xml", "gemma4", "glm", "harmony", "deepseek", variants=False)
 
 WORD = {"type": "string", "maxLength": 6}
 SMALL = {"type": "integer", "minimum": -5, "maximum": 120}
 
 
 def closed(required=None, **properties):
+    """The schema of an object with only these properties. By default, all are required."""
     required = list(properties) if required is None else required
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def strict(parameters, name="act"):
+    """A strict tool."""
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": True}}
 
 
@@ -62,6 +65,7 @@ SCHEMAS = {
 
 
 def check_calls(reply, schema):
+    """The reply is nothing but complete calls whose arguments fit the schema."""
     assert reply.finish_reason == "tool_calls" and not reply.content, reply.raw_text
     for made in reply.tool_calls:
         assert made.complete, reply.raw_text
@@ -73,35 +77,41 @@ def check_calls(reply, schema):
 def test_a_required_call_fits_its_schema(family, name):
     guided = Guided(family, tools=[strict(SCHEMAS[name])], tool_choice="required")
     for seed in range(12):
-        check_calls(guided.wander(seed, limit=20_000, haste=0.9 if seed % 2 else 0.7), SCHEMAS[name])
+        reply = guided.random_reply(seed, max_tokens=20_000, closing_bias=0.9 if seed % 2 else 0.7)
+        check_calls(reply, SCHEMAS[name])
 
 
 @with_tools
 def test_a_control_literal_in_a_key_or_enum_comes_out_as_text(family):
-    literals = [
-        token for token, id in family.control.items() if id in family.inner_codec._marker_table.markers
-    ]
-    literal = "a" + "".join(literals[:4] + [m.spelling for m in family.inner_codec.format.markers]) + "b"
+    codec = family.inner_codec
+    control_tokens = [token for token, id in family.control.items() if id in codec.vocabulary.control_ids]
+    markers = [marker.spelling for marker in codec.format.markers]
+    literal = "a" + "".join(control_tokens[:4] + markers) + "b"
     schema = closed(**{literal: {"enum": [literal]}})
     plain = Guided(
         family, tools=[strict(closed(k={"enum": ["v"]}))], tool_choice="required", thinking_budget=0
     )
     request = {"tool_choice": "required", "parallel_tool_calls": False, "thinking_budget": 0}
-    reply = Guided(family, tools=[strict(schema)], **request).wander(0)
+    reply = Guided(family, tools=[strict(schema)], **request).random_reply(0)
     assert [json.loads(made.arguments) for made in reply.tool_calls] == [{literal: literal}]
-    own = {token for seed in range(6) for token in family.controls(plain.wander(seed).token_ids)}
-    assert set(family.controls(reply.token_ids[:-1])) <= own
+    # It has no control token that a call with a plain key lacks.
+    usual = {token for seed in range(6) for token in family.controls(plain.random_reply(seed).token_ids)}
+    assert set(family.controls(reply.token_ids[:-1])) <= usual
 
 
 def as_the_template_writes(family, tools, *calls):
     """The model's side of a turn with these calls, from its first call to before its stop token."""
     history = [user("Hi"), assistant("", *calls)]
     text = family.prompt(history, tools=tools, add_generation_prompt=False)
-    markers = [f"⟦{m.spelling}⟧" for m in family.inner_codec.format.markers if "CALL" in m.role.name]
     if family.format == "llama3":
         return text.rpartition("⟦<|end_header_id|>⟧\n\n")[2].partition("⟦")[0]
     turn = text[text.rindex("Hi") :]
-    return turn[turn.index(markers[0]) : max(turn.rfind(m) + len(m) for m in markers)]
+    call_roles = (Role.CALL, Role.CALL_END, Role.CALLS_END)
+    format = family.inner_codec.format
+    markers = [f"⟦{marker.spelling}⟧" for marker in format.markers if marker.role in call_roles]
+    start = turn.index(markers[0])
+    end = max(turn.rfind(marker) + len(marker) for marker in markers)
+    return turn[start:end]
 
 
 @with_tools
@@ -111,29 +121,31 @@ def test_what_the_template_teaches_is_allowed(family):
     tools = [strict(closed(city={"type": "string"}, days=SMALL, opts=opts), "get_weather"), tool("other")]
     if family.format == "harmony":
         header = "⟦<|channel|>⟧commentary to=functions.get_weather ⟦<|constrain|>⟧json⟦<|message|>⟧"
-        one = header + json.dumps(arguments, separators=(",", ":"))
+        one_call = header + json.dumps(arguments, separators=(",", ":"))
     else:
-        one = as_the_template_writes(family, tools, call(arguments))
-    opened = family.prompt([user("Hi")], tools=tools).rstrip().endswith("⟦<think>⟧")
-    lead = "hm⟦</think>⟧" if opened else ""
+        one_call = as_the_template_writes(family, tools, call(arguments))
+    prompt_opens_reasoning = family.prompt([user("Hi")], tools=tools).rstrip().endswith("⟦<think>⟧")
+    reasoning = "hm⟦</think>⟧" if prompt_opens_reasoning else ""
 
     def allows(marked, **request):
-        return Guided(family, tools=tools, **request).allows(lead + marked)
+        return Guided(family, tools=tools, **request).allows(reasoning + marked)
 
     text = "⟦<|channel|>⟧final⟦<|message|>⟧Fine." if family.format == "harmony" else "Fine."
     named = {"type": "function", "function": {"name": "get_weather"}}
     other = {"type": "function", "function": {"name": "other"}}
     subset = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}
     choices = ["auto", "required", "none", named, other, subset]
-    assert [allows(one, tool_choice=choice) for choice in choices] == [True, True, False, True, False, False]
-    assert [allows(text, tool_choice=choice) for choice in choices] == [True, False, True, False, False, True]
-    assert not allows(one.replace("2", "999"))
+    allow_the_call = [choice for choice in choices if allows(one_call, tool_choice=choice)]
+    allow_text = [choice for choice in choices if allows(text, tool_choice=choice)]
+    assert allow_the_call == ["auto", "required", named]
+    assert allow_text == ["auto", "none", subset]
+    assert not allows(one_call.replace("2", "999"))
     if family.format not in ("harmony", "llama3"):
-        two = as_the_template_writes(family, tools, call(arguments), call(arguments, id="call_b"))
+        two_calls = as_the_template_writes(family, tools, call(arguments), call(arguments, id="call_b"))
         for choice in ("auto", "required"):
-            assert allows(two, tool_choice=choice)
-            assert not allows(two, tool_choice=choice, parallel_tool_calls=False)
-        assert allows(f"Let me see.\n{one}")
+            assert allows(two_calls, tool_choice=choice)
+            assert not allows(two_calls, tool_choice=choice, parallel_tool_calls=False)
+        assert allows(f"Let me see.\n{one_call}")
 
 
 @only("qwen3.5", "tiny-qwen3-xml", "tiny-glm", "tiny-gemma4", "tiny-qwen3")
@@ -167,8 +179,8 @@ def test_generated_schemas_allow_their_values(family, schema, good, bad):
     for value in good + bad:
         written = as_the_template_writes(family, tools, call({"x": value}, name="act"))
         assert guided.allows(written) == (value in good), written
-        (read,) = family.codec.parse(guided.prompt, family.ids(written), "stop").tool_calls
-        assert value in bad or json.loads(read.arguments) == {"x": value}
+        (parsed,) = family.codec.parse(guided.prompt, family.ids(written), "stop").tool_calls
+        assert value in bad or json.loads(parsed.arguments) == {"x": value}
 
 
 @tiny_with_tools
@@ -177,8 +189,11 @@ def test_a_loose_schema_loses_only_what_cannot_be_enforced(family):
     schema = closed(pattern=kept | {"pattern": "(?!a)b"}, n=SMALL | {"nullable": True})
     loose = {"type": "function", "function": {"name": "act", "parameters": schema}}
     expected = closed(pattern=kept, n=SMALL | {"type": ["integer", "null"]})
-    check_calls(Guided(family, tools=[loose], tool_choice="required", thinking_budget=0).wander(0), expected)
-    answer = Guided(family, response_format=json_schema(schema, strict=False), thinking_budget=0).wander(0)
+    reply = Guided(family, tools=[loose], tool_choice="required", thinking_budget=0).random_reply(0)
+    check_calls(reply, expected)
+    answer = Guided(
+        family, response_format=json_schema(schema, strict=False), thinking_budget=0
+    ).random_reply(0)
     jsonschema.validate(json.loads(answer.content), expected)
 
 
@@ -196,17 +211,17 @@ def test_nothing_is_constrained_unless_it_is_asked_for(family):
 
 
 @tiny_with_tools
-def test_with_none_there_is_never_a_call(family):
+def test_with_tool_choice_none_there_is_never_a_call(family):
     guided = Guided(family, tools=[tool()], tool_choice="none")
-    assert not any(guided.wander(seed, '{"name": "get_weather"}').tool_calls for seed in range(20))
+    assert not any(guided.random_reply(seed, '{"name": "get_weather"}').tool_calls for seed in range(20))
 
 
 @having(variants=False)
-def test_a_response_format_holds_the_answer_alone(family):
+def test_a_response_format_constrains_the_answer_and_not_the_reasoning(family):
     schema = SCHEMAS["nested"] | {"properties": SCHEMAS["nested"]["properties"] | {"table": SMALL}}
     guided = Guided(family, response_format=json_schema(schema), thinking_budget=6)
     for seed in range(4):
-        reply = guided.wander(seed)
+        reply = guided.random_reply(seed)
         assert reply.finish_reason == "stop"
         jsonschema.validate(json.loads(reply.content), schema)
 
@@ -216,7 +231,7 @@ def test_with_tools_and_a_format_there_is_a_call_or_a_conforming_answer(family):
     answer = closed(note=SMALL)
     guided = Guided(family, tools=[strict(closed(n=SMALL))], response_format=json_schema(answer))
     starts = ['{"note', '{"name', "", ""]
-    replies = [guided.wander(seed, starts[seed % 4]) for seed in range(32)]
+    replies = [guided.random_reply(seed, starts[seed % 4]) for seed in range(32)]
     assert {reply.finish_reason for reply in replies} == {"stop", "tool_calls"}
     for reply in replies:
         if reply.tool_calls:
@@ -226,19 +241,19 @@ def test_with_tools_and_a_format_there_is_a_call_or_a_conforming_answer(family):
 
 
 @only("tiny-plain")
-def test_json_object_and_indentation(family):
+def test_json_object_allows_one_object_with_bounded_indentation(family):
     guided = Guided(family, response_format={"type": "json_object"})
     value = {"a": [1, {"b": None}], "é": "☀"}
     assert all(guided.allows(json.dumps(value, indent=n, ensure_ascii=False)) for n in (None, 2, 4, "\t"))
     assert not any(map(guided.allows, ["[1]", "Sure: {}", "{} ok", "{" + "\n" * 50 + "}", "{"]))
 
 
-@reasoning
+@with_reasoning
 @pytest.mark.parametrize("budget", [0, 1, 9])
 def test_at_the_budget_reasoning_is_closed_and_the_answer_goes_on(family, budget):
     guided = Guided(family, thinking_budget=budget, enable_thinking=True)
     opener = {"harmony": "⟦<|channel|>⟧analysis", "gemma4": "⟦<|channel>⟧"}.get(family.format, "⟦<think>⟧")
-    reply = guided.wander(0, opener, limit=40, haste=0)
+    reply = guided.random_reply(0, opener, max_tokens=40, closing_bias=0)
     label = len(family.ids("thought\n")) if family.format == "gemma4" else 0
     assert reply.usage.reasoning_tokens == max(budget, label)
     assert reply.content and not reply.tool_calls
@@ -254,10 +269,12 @@ def test_a_budget_leaves_all_else_alone(family):
 
 
 @only("tiny-qwen3", "tiny-harmony")
-def test_continued_turns(family):
+def test_continued_reasoning_may_be_forced_to_call_but_a_continued_answer_may_not(family):
     request = {"continue_final_message": True, "tools": [strict(closed(n=SMALL))], "tool_choice": "required"}
     thought = [user("Hi"), assistant(reasoning_content="So")]
-    reply = Guided(family, thought, thinking_budget=4, **request).wander(0, haste=0, limit=600)
+    reply = Guided(family, thought, thinking_budget=4, **request).random_reply(
+        0, closing_bias=0, max_tokens=600
+    )
     assert reply.usage.reasoning_tokens == 4 and reply.tool_calls[0].complete
     answered = [user("Hi"), assistant("So")]
     assert Guided(family, answered, **request | {"tool_choice": "auto"}).allows(" it goes.")
@@ -282,9 +299,12 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_else_passed_over(famil
     for request in ({"tools": [strict(schema)]}, {"response_format": json_schema(schema)}):
         with pytest.raises(RequestError, match=f"can't be enforced.*{cause}") as refusal:
             Guided(family, **request)
-        assert (refusal.value.status, refusal.value.param) == (400, *request)
+        (field,) = request
+        assert (refusal.value.status, refusal.value.param) == (400, field)
     loose = {"type": "function", "function": {"name": "act", "parameters": schema}}
-    reply = Guided(family, tools=[loose], tool_choice="required", thinking_budget=0).wander(1, limit=400)
+    reply = Guided(family, tools=[loose], tool_choice="required", thinking_budget=0).random_reply(
+        1, max_tokens=400
+    )
     assert reply.tool_calls[0].name == "act"
 
 
@@ -303,7 +323,7 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_else_passed_over(famil
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "json_schema.schema"),
     ],
 )
-def test_refusals(family, request_, cause):
+def test_an_impossible_request_is_refused_with_its_cause(family, request_, cause):
     with pytest.raises(RequestError, match=cause):
         Guided(family, **request_)
 

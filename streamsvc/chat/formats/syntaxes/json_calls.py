@@ -1,0 +1,177 @@
+"""Reads, enforces and writes calls whose arguments are JSON already.
+
+The arguments either stand alone, after the format has named the call, or are inside an envelope:
+`{"name": …, "arguments": {…}}`. The readers only find where the JSON ends, and copy it unaltered.
+"""
+
+import json
+import re
+from json.encoder import encode_basestring
+
+from streamsvc.chat.formats.interface import PastCall
+from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.schema_types import allowed_types
+from streamsvc.chat.markers import Marker
+from streamsvc.chat.parsing.call_builder import CallBuilder
+from streamsvc.chat.parsing.scanner import Reader, Scanner, Sink, is_call_end
+from streamsvc.protocol.text import well_formed
+
+_STRING_TEXT = re.compile(r'[^"\\]*+(?:\\.[^"\\]*+)*+', re.DOTALL)
+_NOT_BRACKET_OR_QUOTE = re.compile(r'[^"{}\[\]]*')
+_SCALAR = re.compile(r"[\w.+-]*")
+
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+_METADATA_KEYS = ("type", "id")  # some models copy these into the envelope from OpenAI's shape
+
+
+def read_arguments(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    """Read arguments that stand alone. The call must have been named."""
+    item = yield from scanner.skip_space()
+    if item == "{":
+        closing = yield from _copy_container(scanner, call, call.write)
+        call.write_closing(closing)
+    elif isinstance(item, str):  # not JSON: the client gets the text, and no `tool_end`
+        yield from scanner.read_while(None, call.write)
+    else:
+        call.write_closing("{}")
+
+
+def read_envelope(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    """Read the name and the arguments, in either order. Other members are taken for misplaced arguments."""
+    if not (yield from scanner.accept("{")):
+        return
+    other_members: dict[str, str] = {}  # their values as JSON text
+    has_arguments = False
+    while (yield from scanner.skip_space()) == '"':
+        key = yield from _read_decoded_string(scanner, call)
+        if key is None or not (yield from scanner.accept(":")):
+            return
+        if key == "name" and call.name is None:
+            name = yield from _read_decoded_string(scanner, call)
+            if name is None or not call.begin(name):
+                return
+        elif key in _ARGUMENTS_KEYS and not has_arguments:
+            has_arguments = True
+            yield from _read_enveloped_arguments(scanner, call)
+        elif key in _METADATA_KEYS or call.name is not None:
+            other_members[key] = yield from _read_value(scanner, call)
+        else:  # this JSON is no call. Giving up at once lets it stream as text.
+            return
+        yield from scanner.accept(",")
+
+    closed = (yield from scanner.accept("}")) or is_call_end((yield from scanner.peek_past_space()))
+    if closed and not has_arguments:
+        call.write_closing("{}")
+    for key in _METADATA_KEYS:
+        is_argument = not has_arguments and allowed_types(call.parameters, key)
+        if not is_argument:
+            other_members.pop(key, None)
+    call.add_members([f'"{escape(key)}": {value}' for key, value in other_members.items()])
+
+
+def arguments_rule(lark: LarkBuilder, tool: Tool) -> Rule:
+    return lark.json(tool.parameters, tool.parameters, strict=tool.strict)
+
+
+def envelope_rule(lark: LarkBuilder, tool: Tool, arguments_key: str) -> Rule:
+    schema = {
+        "type": "object",
+        "properties": {"name": {"const": tool.name}, arguments_key: tool.parameters},
+        "required": ["name", arguments_key],
+        "additionalProperties": False,
+    }
+    return lark.json(schema, tool.parameters, strict=tool.strict)
+
+
+def write_envelope(call: PastCall, arguments_key: str) -> str:
+    return f'{{"name": "{escape(call.name)}", "{arguments_key}": {call.arguments_json}}}'
+
+
+def escape(text: str) -> str:
+    """The text as it is written between the quotes of a JSON string."""
+    return encode_basestring(text)[1:-1]
+
+
+def copy_string(scanner: Scanner, call: CallBuilder, sink: Sink) -> Reader[bool]:
+    """Copy the string that the scanner is at, with its quotes. False if the call ends inside it."""
+    scanner.advance()
+    sink('"')
+    while True:
+        item = yield from scanner.read_while(_STRING_TEXT, sink)
+        if isinstance(item, Marker):
+            if call.is_ended_by(item):
+                return False
+            scanner.advance()
+            sink(escape(item.spelling))
+            continue
+        scanner.advance()
+        sink(item)
+        if item == '"':
+            return True
+        # The item was a backslash at the end of its piece, so the character that it escapes is in the next.
+        escaped = yield from scanner.peek()
+        if isinstance(escaped, str):
+            scanner.advance()
+            sink(escaped)
+
+
+def _copy_container(scanner: Scanner, call: CallBuilder, sink: Sink) -> Reader[str]:
+    """Copy the object or array that comes next, except its last bracket. Returns that, or "" if none came."""
+    depth = 0
+    while True:
+        item = yield from scanner.read_while(_NOT_BRACKET_OR_QUOTE, sink)
+        if isinstance(item, Marker):
+            return ""
+        if item == '"':
+            if not (yield from copy_string(scanner, call, sink)):
+                return ""
+            continue
+        scanner.advance()
+        depth += 1 if item in "{[" else -1
+        if depth == 0:
+            return item
+        sink(item)
+
+
+def _read_enveloped_arguments(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    if (yield from scanner.skip_space()) == "{":
+        closing = yield from _copy_container(scanner, call, call.write)
+        call.write_closing(closing)
+        return
+    value = yield from _read_value(scanner, call)
+    if value in ("null", '""'):
+        call.write_closing("{}")
+    else:  # some models encode their arguments twice, as a string of JSON
+        call.write_closing(_decode_string(value) or value)
+
+
+def _read_value(scanner: Scanner, call: CallBuilder) -> Reader[str]:
+    """The JSON text of the next value."""
+    parts: list[str] = []
+    match (yield from scanner.skip_space()):
+        case '"':
+            yield from copy_string(scanner, call, parts.append)
+        case "{" | "[":
+            closing = yield from _copy_container(scanner, call, parts.append)
+            parts.append(closing)
+        case _:
+            yield from scanner.read_while(_SCALAR, parts.append)
+    return "".join(parts)
+
+
+def _read_decoded_string(scanner: Scanner, call: CallBuilder) -> Reader[str | None]:
+    """None if the next value is not a valid string."""
+    if (yield from scanner.peek_past_space()) != '"':
+        return None
+    json_text = yield from _read_value(scanner, call)
+    return _decode_string(json_text)
+
+
+def _decode_string(json_text: str) -> str | None:
+    if not json_text.startswith('"'):
+        return None
+    try:
+        text: str = well_formed(json.loads(json_text))
+    except ValueError:
+        return None
+    return text
