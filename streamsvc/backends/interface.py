@@ -1,4 +1,7 @@
-"""What the pipeline asks of an engine. Importing this loads no tensors."""
+"""The `Backend` interface, through which the pipeline runs jobs, and the values that cross it.
+
+The same values travel on to our own engine's process, so they are msgspec structs.
+"""
 
 from collections.abc import Callable
 from typing import Literal, Protocol
@@ -9,12 +12,14 @@ from streamsvc.protocol.constraint import Constraint
 from streamsvc.protocol.errors import RequestError
 
 Finish = Literal["stop", "length"]
-Scored = list[tuple[int, float]]  # ids with their logprobs: the one drawn, then the likeliest in order
+
+# The (id, logprob) pairs of one position: first the sampled token, then the likeliest tokens in order.
+PositionLogprobs = list[tuple[int, float]]
 
 
 class Sampling(Struct, frozen=True):
     temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps all
+    top_k: int = 0  # 0 keeps all tokens
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -22,11 +27,11 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     seed: int = 0  # fits an int64
-    seeded: bool = False  # the request chose the seed
+    seeded: bool = False  # whether the request itself chose the seed
 
 
 class Job(Struct, frozen=True):
-    """The prompt and `max_tokens` together fit the backend's window."""
+    """One prompt to continue. The prompt and `max_tokens` together fit the backend's `max_model_len`."""
 
     prompt: list[int]
     max_tokens: int
@@ -34,19 +39,23 @@ class Job(Struct, frozen=True):
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
-    cache_salt: str | None = None  # only jobs with the same one share a cached prefix
+    cache_salt: str | None = None  # only jobs with the same salt share a cached prefix
 
 
 class Output(Struct, array_like=True):
+    """What a job has generated since its previous output."""
+
     token_ids: list[int]  # a stop id is included
     finish: Finish | None = None
-    cached_tokens: int = 0
-    logprobs: list[Scored] = []  # one for each token, if the job asked
-    generated: int | None = None  # the true count so far, once ids were lost and others spell their text
+    cached_tokens: int = 0  # how many of the prompt's tokens came from the prefix cache
+    logprobs: list[PositionLogprobs] = []  # one for each token, if the job asked for them
+    # The true number of tokens generated so far. It is set only once an upstream engine has dropped ids,
+    # because the ids that were rebuilt from their text may differ in number.
+    generated: int | None = None
 
 
 class Stats(Struct, frozen=True, array_like=True):
-    cache_use: float = 0.0  # the share of pages that jobs hold
+    cache_use: float = 0.0  # the share of the KV cache's pages that running jobs use
     preemptions: int = 0
     restarts: int = 0
 
@@ -63,13 +72,13 @@ class Backend(Protocol):
 
     @property
     def fault(self) -> RequestError | None:
-        """Why no job can run at present."""
+        """Why no job can run at present, or None if the backend is healthy."""
 
     @property
     def stats(self) -> Stats | None: ...
 
     def check(self, job: Job) -> None:
-        """Raises `RequestError` for a job that this engine can't run as it is asked to."""
+        """Raise `RequestError` if the job asks for something that this backend can't do."""
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
         """Start a job, and return a function that aborts it (at any time, any number of times).

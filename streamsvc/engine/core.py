@@ -1,4 +1,7 @@
-"""The engine's loop. Each step has the scheduler plan a batch, the runner launch it, and reads its tokens."""
+"""The engine's step: the scheduler plans a batch, the runner launches it, and its tokens are read back.
+
+`worker.py` adds and removes jobs, and calls `Engine.step` for as long as there are any.
+"""
 
 import time
 from collections import deque
@@ -12,7 +15,7 @@ from streamsvc.engine.running.interface import PendingTokens, Runner
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.engine.scheduling.scheduler import Plan, Scheduler
 
-StepResults = dict[int, Output | str]  # by job. Text says why its grammar failed.
+StepResults = dict[int, Output | str]  # by job id. A string says why the job's grammar failed.
 
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar to compile, when there is nothing else to do
 
@@ -57,7 +60,7 @@ class Engine:
 
     def step(self) -> StepResults:
         self._admit_compiled()
-        plan = self.scheduler.schedule(self._pacer.tokens if self._pacer else None)
+        plan = self.scheduler.schedule(self._pacer.token_budget if self._pacer else None)
         started = time.perf_counter()
         results: StepResults = {}
         if any(sequence.job.constraint or sequence.job.top_logprobs is not None for sequence in plan.sampled):
@@ -72,7 +75,7 @@ class Engine:
         if len(self._launched) > left_unread:
             results |= self._read_oldest()
         if self._pacer and plan.chunks:
-            self._pacer.observe(plan.tokens, time.perf_counter() - started)
+            self._pacer.record_step(plan.token_count, time.perf_counter() - started)
         return results
 
     def _admit_compiled(self) -> None:
@@ -87,7 +90,7 @@ class Engine:
             self.scheduler.add(id, job)
 
     def _masks(self, plan: Plan, results: StepResults) -> dict[int, bytes]:
-        """By row. A job whose grammar fails is removed, and its error is added to `results`."""
+        """The grammars' masks, by row. A job whose grammar fails is removed, with its error in `results`."""
         masks = {}
         for row, sequence in enumerate(plan.sampled):
             try:
@@ -99,11 +102,12 @@ class Engine:
         return masks
 
     def _read_oldest(self) -> StepResults:
+        """Wait for the oldest launched step, and apply its tokens to the scheduler and the grammars."""
         plan, pending = self._launched.popleft()
         outputs = self.scheduler.apply(plan, pending.tokens())
-        for row, scored in pending.logprobs().items():
+        for row, logprobs in pending.logprobs().items():
             if output := outputs.get(plan.sampled[row].id):
-                output.logprobs = [scored]
+                output.logprobs = [logprobs]
         for id in self.matchers.keys() & outputs:
             if outputs[id].finish:
                 del self.matchers[id]

@@ -1,6 +1,7 @@
 """`python -m streamsvc.engine.preflight FOLDER OPTIONS_JSON` prints why a model can't run, if it can't.
 
-The front end runs it before it downloads gigabytes of weights. It is a process, since it needs torch.
+The front end runs it before it downloads gigabytes of weights. It is a process of its own because it
+needs torch, which the front end never imports.
 """
 
 import sys

@@ -117,8 +117,8 @@ def _cuda_engine(model: Model, capacity: Capacity, prefill_tokens: int, report: 
         runner.steps = cuda_graphs.capture(runner.steps)
         return runner
 
-    plain = TensorRunner(model, reference, caches, capacity)
-    runner = checked_runner(build_captured, plain, report)
-    if runner is plain:
+    reference_runner = TensorRunner(model, reference, caches, capacity)
+    runner = checked_runner(build_captured, reference_runner, report)
+    if runner is reference_runner:
         prefill_tokens = _REFERENCE_PREFILL_TOKENS
     return Engine(runner, capacity.max_running + prefill_tokens, overlap=True)

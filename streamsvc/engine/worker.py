@@ -1,6 +1,7 @@
 """The engine's process: `python -m streamsvc.engine.worker FOLDER OPTIONS_JSON SOCKET_FD`.
 
-It lives until its socket closes, so it can't outlive the front end.
+`backends/local/process.py` starts it. It loads the model, and then alternates between reading commands and
+running a step. It exits when its socket closes, so it can't outlive the front end.
 """
 
 import os
@@ -15,15 +16,15 @@ import msgspec
 import torch
 
 from streamsvc.backends.local.messages import (
-    HEADER,
     HEARTBEAT_SECONDS,
+    LENGTH_PREFIX,
     Abort,
     Command,
     EngineOptions,
     Event,
     Failed,
-    Learn,
     Ready,
+    SetTokenTable,
     StepOutputs,
     Submit,
     pack,
@@ -35,68 +36,79 @@ from streamsvc.heap import settle_after_loading
 from streamsvc.protocol.errors import LoadError
 
 
-class _Link:
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
+class _FrontEndConnection:
+    """A blocking socket that carries the messages of `backends/local/messages.py`."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
         self._poll = select.poll()
-        self._poll.register(connection, select.POLLIN)
-        self._decode = msgspec.msgpack.Decoder(Command).decode
+        self._poll.register(self._socket, select.POLLIN)
+        self._decode_command = msgspec.msgpack.Decoder(Command).decode
 
     def send(self, event: Event) -> None:
         self._socket.sendall(pack(event))
 
-    def has_command(self, within: float) -> bool:
-        return bool(self._poll.poll(within * 1000))
+    def wait_for_command(self, seconds: float) -> bool:
+        """Whether a command has begun to arrive within this time."""
+        return bool(self._poll.poll(seconds * 1000))
 
     def receive(self) -> Command:
-        command: Command = self._decode(self._read(*HEADER.unpack(self._read(HEADER.size))))
+        (body_size,) = LENGTH_PREFIX.unpack(self._read_exactly(LENGTH_PREFIX.size))
+        command: Command = self._decode_command(self._read_exactly(body_size))
         return command
 
-    def _read(self, size: int) -> bytearray:
+    def _read_exactly(self, size: int) -> bytearray:
         data = bytearray()
         while len(data) < size:
-            if not (more := self._socket.recv(size - len(data))):
+            received = self._socket.recv(size - len(data))
+            if not received:
                 raise ConnectionResetError
-            data += more
+            data += received
         return data
 
 
-def _serve(engine: Engine, link: _Link) -> None:
-    runner = engine.runner
+def _serve(engine: Engine, front_end: _FrontEndConnection) -> None:
+    """Send one message for each step. An idle engine sends empty ones, to show that it has not hung."""
     while True:
-        patience = 0 if engine.busy else HEARTBEAT_SECONDS
-        while link.has_command(patience):
-            patience = 0
-            match link.receive():
-                case Submit(id, job):
-                    engine.add(id, job)
-                case Abort(id):
-                    engine.remove(id)
-                case Learn(table):
-                    engine.tokenizer = grammar_tokenizer(table, runner.vocab_size)
-                    settle_after_loading()
-                    link.send(Ready(runner.capacity.max_len, runner.vocab_size))
-        link.send(StepOutputs(engine.step() if engine.busy else {}, engine.scheduler.stats()))
+        wait_seconds = 0 if engine.busy else HEARTBEAT_SECONDS
+        while front_end.wait_for_command(wait_seconds):
+            _run_command(front_end.receive(), engine, front_end)
+            wait_seconds = 0
+        outputs = engine.step() if engine.busy else {}
+        front_end.send(StepOutputs(outputs, engine.scheduler.stats()))
 
 
-def _exit_on_hang_up(descriptor: int) -> None:
-    """Loading and compiling take minutes, in which the main thread doesn't look at the socket."""
+def _run_command(command: Command, engine: Engine, front_end: _FrontEndConnection) -> None:
+    match command:
+        case Submit(id, job):
+            engine.add(id, job)
+        case Abort(id):
+            engine.remove(id)
+        case SetTokenTable(table):
+            runner = engine.runner
+            engine.tokenizer = grammar_tokenizer(table, runner.vocab_size)
+            settle_after_loading()
+            front_end.send(Ready(runner.capacity.max_len, runner.vocab_size))
+
+
+def _exit_when_socket_closes(descriptor: int) -> None:
+    """This has a thread of its own, since the main one ignores the socket for minutes while it loads."""
     poll = select.poll()
     poll.register(descriptor, select.POLLHUP)
     poll.poll()
     os._exit(0)
 
 
-def main(folder: str, options: str, descriptor: str) -> None:
-    threading.Thread(target=_exit_on_hang_up, args=[int(descriptor)], daemon=True).start()
-    link = _Link(socket.socket(fileno=int(descriptor)))
+def main(folder: str, options_json: str, descriptor: str) -> None:
+    threading.Thread(target=_exit_when_socket_closes, args=[int(descriptor)], daemon=True).start()
+    front_end = _FrontEndConnection(int(descriptor))
+    options = msgspec.json.decode(options_json, type=EngineOptions)
     with suppress(ConnectionError), torch.inference_mode():
         try:
-            _serve(
-                load_engine(Path(folder), msgspec.json.decode(options, type=EngineOptions), link.send), link
-            )
+            engine = load_engine(Path(folder), options, report=front_end.send)
+            _serve(engine, front_end)
         except (LoadError, torch.OutOfMemoryError) as error:
-            link.send(Failed(str(error)))
+            front_end.send(Failed(str(error)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from streamsvc.backends.interface import Job, Sampling
@@ -14,12 +15,14 @@ from streamsvc.engine.loading.config_file import read_config_file
 from streamsvc.engine.loading.weights import WeightReader
 from streamsvc.engine.models import build_model, parse_config
 from streamsvc.engine.running.tensor_runner import TensorRunner
+from streamsvc.engine.scheduling.scheduler import Scheduler
 from streamsvc.engine.startup import load_engine
 from streamsvc_kernels import reference
 from streamsvc_kernels.matrix import Layout
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-VOCAB = 203  # like the sizes below, no multiple of a vector's width
+GREEDY = Sampling()
+VOCAB = 203  # like the sizes below, it is not a multiple of a SIMD vector's width
 _SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 72,
@@ -34,7 +37,7 @@ _SIZES = {
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
-ARCHITECTURES = {
+TINY_MODELS = {  # by name: a `model_type`, and what its config has besides `_SIZES`
     "llama": ("llama", {"num_key_value_heads": 6}),
     "llama-biased-linear-rope": (
         "llama",
@@ -77,32 +80,45 @@ ARCHITECTURES = {
 
 
 def write_checkpoint(folder, name, shard_size="100KB"):
-    kind, options = ARCHITECTURES[name]
+    """Save one of `TINY_MODELS`, and return it as transformers' model."""
+    model_type, options = TINY_MODELS[name]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SIZES | options)).eval()
-    with torch.no_grad():  # large enough that attention is sharp, and that every norm and bias matters
+    config = AutoConfig.for_model(model_type, **_SIZES | options)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():  # weights are large enough that attention is sharp, and every norm and bias matters
         for key, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in key else 0.0, 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
-    if "original_max_position_embeddings" in options:  # saving copies it into `rope_parameters`
-        config = json.loads((folder / "config.json").read_text())
-        del config["rope_parameters"]["original_max_position_embeddings"]
-        (folder / "config.json").write_text(json.dumps(config))
+    if "original_max_position_embeddings" in options:  # saving has copied it into `rope_parameters`
+        saved = json.loads((folder / "config.json").read_text())
+        del saved["rope_parameters"]["original_max_position_embeddings"]
+        (folder / "config.json").write_text(json.dumps(saved))
     return model
 
 
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def change_tensors(folder, change):
+    """`change` edits the dict of an unsharded checkpoint's tensors in place."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def load_runner(folder, **options):
-    """On a GPU if there is one, through its graphs."""
+    """The runner that the engine would serve with. If there is a GPU, it replays CUDA graphs."""
+    options = {"max_running": 8, "max_model_len": 400} | options
     reports = []
-    engine = load_engine(
-        folder, EngineOptions(**{"max_running": 8, "max_model_len": 400} | options), reports.append
-    )
+    engine = load_engine(folder, EngineOptions(**options), reports.append)
     assert not [report for report in reports if report.warning]
     return engine.runner
 
 
 def load_model(folder, dtype=torch.float32, device=DEVICE):
-    """In the layout that the reference and Triton take."""
+    """The model, in the layout that the reference and Triton take."""
     config = parse_config(read_config_file(folder, trust_remote_code=False))
     weights = WeightReader(SafetensorsCheckpoint(folder), dtype, device, Layout.ROWS)
     return build_model(config, weights, max_len=400)
@@ -115,36 +131,53 @@ def tensor_runner(model, ops=reference):
 
 
 def engine_over(runner, *, budget=256, pages=None, overlap=False):
-    """A fresh engine, with an empty prefix cache."""
+    """A fresh engine, with an empty prefix cache. `pages` makes it use only part of the runner's cache."""
     engine = Engine(runner, budget, overlap=overlap)
     if pages:
-        engine.scheduler = type(engine.scheduler)(
-            pages, runner.capacity.max_running, budget, prefix_cache=runner.shares_pages
-        )
+        max_running = runner.capacity.max_running
+        engine.scheduler = Scheduler(pages, max_running, budget, prefix_cache=runner.shares_pages)
     return engine
 
 
-def run(engine, prompts, count, sampling=None, stop_ids=()):
-    """The tokens of each prompt, and its last output."""
-    samplings = sampling if isinstance(sampling, list) else [sampling or Sampling()] * len(prompts)
-    for id, (prompt, wish) in enumerate(zip(prompts, samplings, strict=True)):
-        engine.add(id, Job(prompt, count, frozenset(stop_ids), wish))
-    tokens, last = [[] for _ in prompts], [None] * len(prompts)
+def run_jobs(engine, jobs):
+    """Run the jobs together to their ends, and return the list of each job's outputs."""
+    for id, job in enumerate(jobs):
+        engine.add(id, job)
+    outputs = [[] for _ in jobs]
     while engine.busy:
         for id, output in engine.step().items():
-            tokens[id] += output.token_ids
-            last[id] = output
-    return tokens, last
+            outputs[id].append(output)
+    return outputs
+
+
+def tokens_of(outputs):
+    return [token for output in outputs for token in output.token_ids]
+
+
+def generate(engine, prompts, count, sampling=GREEDY):
+    """The tokens that follow each prompt. `sampling` may be a list, with an entry for each."""
+    samplings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
+    jobs = [Job(prompt, count, sampling=one) for prompt, one in zip(prompts, samplings, strict=True)]
+    return [tokens_of(outputs) for outputs in run_jobs(engine, jobs)]
 
 
 def greedy(model, prompt, count, **options):
-    ids = torch.tensor([prompt])
-    out = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
+    """The tokens that transformers generates."""
+    (tokens,) = greedy_batch(model, [prompt], count, **options)
+    return tokens
+
+
+def greedy_batch(model, prompts, count, **options):
+    """`greedy` for each prompt, in one batch that is padded on the left."""
+    width = max(len(prompt) for prompt in prompts)
+    ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    generated = model.generate(
+        torch.tensor(ids),
+        attention_mask=torch.tensor(mask),
         max_new_tokens=count,
         do_sample=False,
         eos_token_id=-1,
         **options,
     )
-    return out[0, len(prompt) :].tolist()
+    return generated[:, width:].tolist()

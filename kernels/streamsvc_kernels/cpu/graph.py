@@ -18,7 +18,7 @@ from torch import Tensor
 from streamsvc_kernels.cpu import calling
 from streamsvc_kernels.cpu.calling import Signature
 from streamsvc_kernels.cpu.kernel_cache import CompileListener, load_kernels
-from streamsvc_kernels.cpu.target import Target
+from streamsvc_kernels.cpu.target import CpuTarget
 from streamsvc_kernels.cpu.threads import EXECUTOR, shared_pool
 
 Array = NDArray[Any]
@@ -74,7 +74,9 @@ class Stage:
 
 
 class Graph:
-    def __init__(self, stages: list[Stage], target: Target, threads: int, listener: CompileListener) -> None:
+    def __init__(
+        self, stages: list[Stage], target: CpuTarget, threads: int, listener: CompileListener
+    ) -> None:
         _allocate_buffers(stages)
         self.stages = stages  # they own the memory that the table points to
         signatures = [_signature(stage) for stage in stages]

@@ -21,12 +21,12 @@ from typing import Any, Protocol
 import llvmlite.binding as llvm
 
 from streamsvc_kernels.cpu.calling import ENTRY_SYMBOL, Signature
-from streamsvc_kernels.cpu.target import ENVIRONMENT_VARIABLE, Target
+from streamsvc_kernels.cpu.target import ENVIRONMENT_VARIABLE, CpuTarget
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = ("constants.py", "cpu/calling.py", "cpu/compiler.py", "cpu/target.py", "cpu/compiled/*.py")
 _CHECKSUM_BYTES = 32  # a file is the SHA-256 of the object code, and then the code
-_MOST_COMPILERS = 4  # each takes about 300 MB
+_MAX_COMPILERS = 4  # each takes about 300 MB
 
 # LLVM frees a kernel's code with the engine that loaded it, so engines stay for the life of the process.
 _engines: dict[str, Any] = {}
@@ -45,7 +45,7 @@ def cache_folder() -> Path:
 
 
 def load_kernels(
-    signatures: Iterable[Signature], target: Target, listener: CompileListener
+    signatures: Iterable[Signature], target: CpuTarget, listener: CompileListener
 ) -> dict[Signature, int]:
     """The address of each kernel."""
     names = {signature: _file_name(signature, target) for signature in signatures}
@@ -68,25 +68,25 @@ def load_kernels(
     return {signature: _engines[name].get_function_address(ENTRY_SYMBOL) for signature, name in names.items()}
 
 
-def compile_kernels(signatures: list[Signature], target: Target) -> Iterator[tuple[Signature, bytes]]:
+def compile_kernels(signatures: list[Signature], target: CpuTarget) -> Iterator[tuple[Signature, bytes]]:
     """Each kernel's object code, as it becomes ready. Each thread here feeds one compiler process."""
-    own = threading.local()
+    thread_state = threading.local()
 
     def compile_one(signature: Signature) -> tuple[Signature, bytes]:
-        if not hasattr(own, "compiler"):
-            own.compiler = processes.enter_context(_start_compiler(target))
-        print(json.dumps(signature), file=own.compiler.stdin, flush=True)
-        if not (line := own.compiler.stdout.readline()):
+        if not hasattr(thread_state, "compiler"):
+            thread_state.compiler = processes.enter_context(_start_compiler(target))
+        print(json.dumps(signature), file=thread_state.compiler.stdin, flush=True)
+        if not (line := thread_state.compiler.stdout.readline()):
             raise RuntimeError(f"the compiler stopped at the CPU kernel {signature.function}")
         return signature, bytes.fromhex(line)
 
-    compilers = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
+    compilers = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)
     with ExitStack() as processes, ThreadPoolExecutor(compilers) as threads:
         for future in as_completed([threads.submit(compile_one, signature) for signature in signatures]):
             yield future.result()
 
 
-def _start_compiler(target: Target) -> subprocess.Popen[str]:
+def _start_compiler(target: CpuTarget) -> subprocess.Popen[str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {
         ENVIRONMENT_VARIABLE: json.dumps(target),
@@ -107,7 +107,7 @@ def _sources_digest() -> str:
     return sha256(json.dumps([sources, version("numba"), version("llvmlite")]).encode()).hexdigest()
 
 
-def _file_name(signature: Signature, target: Target) -> str:
+def _file_name(signature: Signature, target: CpuTarget) -> str:
     digest = sha256(json.dumps([_sources_digest(), target, signature]).encode()).hexdigest()
     return f"{signature.function}-{digest[:32]}"
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from streamsvc_kernels.constants import BAND_PANELS, BAND_ROWS, PAGE_SIZE
 from streamsvc_kernels.cpu.graph import Argument, Buffer, Graph, Stage
 from streamsvc_kernels.cpu.kernel_cache import CompileListener
-from streamsvc_kernels.cpu.target import Target, host_target
+from streamsvc_kernels.cpu.target import CpuTarget, host_target
 from streamsvc_kernels.matrix import Layout, Matrix
 from streamsvc_kernels.ops import KVCache, SamplingState, Sequences
 
@@ -20,7 +20,7 @@ _ATTENTION_TILES = 2  # tiles of queries in a task. They share each read of the 
 
 
 class Recorder:
-    def __init__(self, weights_dtype: torch.dtype, target: Target | None = None) -> None:
+    def __init__(self, weights_dtype: torch.dtype, target: CpuTarget | None = None) -> None:
         self._target = target or host_target()
         self._threads = torch.get_num_threads()
         self._stages: list[Stage] = []
@@ -91,7 +91,7 @@ class Recorder:
         group_size = q.width // head_size // kv_heads
         tokens_per_task = max(_ATTENTION_TILES * self._target.tile_rows // group_size, 1)
         queries = tokens_per_task * group_size
-        most_keys = (sequences.block_tables.width + BAND_PANELS) * PAGE_SIZE
+        max_keys = (sequences.block_tables.width + BAND_PANELS) * PAGE_SIZE
         out = Buffer(q.count, q.width, self._product_input_dtype)
         arguments = (
             out,
@@ -104,7 +104,7 @@ class Recorder:
             sequences.query_starts,
             group_size,
             self._scratch("queries", (queries, head_size), q.dtype),
-            self._scratch("scores", (queries, most_keys)),
+            self._scratch("scores", (queries, max_keys)),
             self._scratch("totals", (queries,)),
             self._scratch("sums", (queries, head_size + 2 * self._target.lanes)),
         )

@@ -8,14 +8,14 @@ import llvmlite.binding as llvm
 ENVIRONMENT_VARIABLE = "STREAMSVC_KERNEL_TARGET"  # how a compiler process is told its target, as JSON
 
 
-class Target(NamedTuple):
+class CpuTarget(NamedTuple):
     cpu: str  # LLVM's name for it
     features: str  # as LLVM lists them: "+avx2,-avx512f,…"
     lanes: int  # float32 values in a vector. Where registers are narrower, LLVM uses several for one.
     multiplies_bfloat16: bool  # bfloat16 weights meet bfloat16 inputs, a pair of columns at a time
 
     @classmethod
-    def of(cls, cpu: str, features: str) -> "Target":
+    def of(cls, cpu: str, features: str) -> "CpuTarget":
         present = features.split(",")
         return cls(cpu, features, 16 if "+avx512f" in present else 8, "+avx512bf16" in present)
 
@@ -34,5 +34,5 @@ class Target(NamedTuple):
 
 
 @cache
-def host_target() -> Target:
-    return Target.of(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+def host_target() -> CpuTarget:
+    return CpuTarget.of(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())

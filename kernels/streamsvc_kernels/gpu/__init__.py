@@ -1,4 +1,6 @@
-"""`ops.Ops` in Triton.
+"""`ops.Ops` in Triton, for CUDA. Start with `ops.py`, which defines each operation and the letters in shapes.
+
+Each module has a kernel and the function that launches it. Attention starts in `paged_attention.py`.
 
 Every function here can be captured in a CUDA graph: grids and scratch depend on shapes alone, and
 nothing is read back. Kernels are compiled for a model's sizes, never for a batch's, so a warm-up on a small

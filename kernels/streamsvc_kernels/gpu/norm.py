@@ -1,4 +1,8 @@
-"""The residual connection and the RMS norm after it, in one pass over a token's row."""
+"""The residual connection and the RMS norm after it, in one pass.
+
+`update`, `residual` and the output are `[T, HIDDEN]`, and `weight` is `[HIDDEN]`. There is one program for
+each token, which keeps the token's whole row in registers.
+"""
 
 import triton
 import triton.language as tl
@@ -16,24 +20,25 @@ def add_rms_norm_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
-    row = tl.program_id(0).to(tl.int64) * HIDDEN + columns
-    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    total = tl.load(residual + row, inside, 0.0).to(tl.float32)
+    in_bounds = columns < HIDDEN
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
+    gain = tl.load(weight + columns, in_bounds, 0.0).to(tl.float32)
+    total = tl.load(residual + offsets, in_bounds, 0.0).to(tl.float32)
     if update is not None:
-        total += tl.load(update + row, inside, 0.0).to(tl.float32)
-        # The norm is that of the sum as stored, so round first.
+        total += tl.load(update + offsets, in_bounds, 0.0).to(tl.float32)
+        # The reference normalises the sum as it is stored, so round it to that type first.
         stored = total.to(residual.dtype.element_ty)
-        tl.store(residual + row, stored, inside)
+        tl.store(residual + offsets, stored, in_bounds)
         total = stored.to(tl.float32)
-    tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / HIDDEN + eps) * gain, inside)
+    inverse_rms = tl.rsqrt(tl.sum(total * total) / HIDDEN + eps)
+    tl.store(out + offsets, total * inverse_rms * gain, in_bounds)
 
 
 def add_rms_norm(update: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     hidden = residual.shape[-1]
     block = triton.next_power_of_2(hidden)
-    # Eight columns a thread make one 16-byte load. With more warps than the row fills, two would hold
-    # the same column, and one could read it after the other had updated it.
+    # Each thread gets eight columns, which is one 16-byte load. With more warps than the row fills, two
+    # would hold the same column, and one could read it after the other had updated it.
     warps = min(max(block // (8 * 32), 1), 16)
     out = residual.new_empty(residual.shape)
     if update is not None:

@@ -1,4 +1,7 @@
-"""Attention for a whole step: one kernel for the sequences that decode, and another for prompt chunks."""
+"""Attention for a whole step: `decode.py` for the sequences that decode, and `prefill.py` for prompt chunks.
+
+The decoding sequences come first in the batch. Each kernel writes its own rows of one `[T, H, D]` output.
+"""
 
 from torch import Tensor
 
@@ -17,6 +20,15 @@ def attention(q: Tensor, cache: KVCache, sequences: Sequences[Tensor]) -> Tensor
             q[:decodes], keys, values, block_tables[:decodes], lengths[:decodes], window, out[:decodes]
         )
     if decodes < len(lengths):
-        chunks = block_tables[decodes:], lengths[decodes:], query_starts[decodes:]
-        prefill_attention(q, keys, values, *chunks, max_query_len, window, out)
+        prefill_attention(
+            q,
+            keys,
+            values,
+            block_tables[decodes:],
+            lengths[decodes:],
+            query_starts[decodes:],
+            max_query_len,
+            window,
+            out,
+        )
     return out.flatten(1)

@@ -1,15 +1,24 @@
-"""Causal attention for a chunk of new tokens a sequence, over the paged cache (flash attention).
+"""Causal attention for each sequence's chunk of new tokens, over the paged cache (flash attention).
 
-For one KV head, a sequence's queries are laid out as rows of (token, head in the group), and a program
-takes a block of rows. The heads of a group then share each read of the cache, and a group of any size
-fills its blocks.
+Queries and the output are `[T, H, D]`, where sequence `b` has the tokens from `query_starts[b]` on.
+`softmax.py` describes the cache.
+
+A *group* is the query heads that share one KV head. For each KV head, a sequence's queries are numbered as
+rows of (token, head in the group), and a program takes BLOCK_ROWS of them. The heads of a group then share
+each read of the cache, and a group of any size fills its blocks. The grid is (block and KV head, sequence).
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from streamsvc_kernels.gpu.softmax import MIN_DOT, STAGES, attend, keys_per_block, padded
+from streamsvc_kernels.gpu.softmax import (
+    MIN_DOT_SIZE,
+    PIPELINE_STAGES,
+    attend,
+    dot_block_size,
+    keys_per_block,
+)
 
 
 @triton.jit(
@@ -33,31 +42,42 @@ def prefill_attention_kernel(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    group: tl.constexpr = H // G
-    kv_head, sequence = tl.program_id(0) % G, tl.program_id(1).to(tl.int64)
+    group_size: tl.constexpr = H // G
+    kv_head = tl.program_id(0) % G
+    sequence = tl.program_id(1).to(tl.int64)
     # Late rows see the most keys. They go first, so that the launch ends on short programs.
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) // G * BLOCK_ROWS
     query_start = tl.load(query_starts + sequence)
     query_len = tl.load(query_starts + sequence + 1) - query_start
     length = tl.load(lengths + sequence)
-    if first_row >= query_len * group:
+    if first_row >= query_len * group_size:
         return
 
     rows = first_row + tl.arange(0, BLOCK_ROWS)
-    tokens, heads = rows // group, kv_head * group + rows % group
+    tokens = rows // group_size
+    heads = kv_head * group_size + rows % group_size
     dims = tl.arange(0, BLOCK_D)[None, :]
     offsets = ((query_start + tokens).to(tl.int64) * H + heads)[:, None] * D + dims
-    inside = (tokens < query_len)[:, None] & (dims < D)
-    queries = tl.load(q + offsets, inside, 0.0)
+    in_bounds = (tokens < query_len)[:, None] & (dims < D)
+    queries = tl.load(q + offsets, in_bounds, 0.0)
 
-    prefix = length - query_len
-    table = block_tables + sequence * table_stride
-    start = tl.maximum(prefix + first_row // group - window + 1, 0)
-    end = tl.minimum(prefix + (first_row + BLOCK_ROWS - 1) // group + 1, length)
+    prefix_len = length - query_len  # the tokens that were cached before this chunk
+    block_table = block_tables + sequence * table_stride
+    # From the first key that the first row sees, to the last key that the last row sees.
+    start = tl.maximum(prefix_len + first_row // group_size - window + 1, 0)
+    end = tl.minimum(prefix_len + (first_row + BLOCK_ROWS - 1) // group_size + 1, length)
+    positions = prefix_len + tokens
     output, _ = attend(
-        queries, prefix + tokens, window, keys, values, table, kv_head, start, end, G, D, BLOCK_KEYS
+        queries, positions, window, keys, values, block_table, kv_head, start, end, G, D, BLOCK_KEYS
     )
-    tl.store(out + offsets, output, inside)
+    tl.store(out + offsets, output, in_bounds)
+
+
+def _rows_per_block(q: Tensor) -> int:
+    """A block's output stays in registers, in float32, so wide heads get fewer rows."""
+    if q.element_size() == 4:
+        return MIN_DOT_SIZE
+    return 128 if q.shape[-1] <= 128 else 64
 
 
 def prefill_attention(
@@ -71,12 +91,11 @@ def prefill_attention(
     window: int,
     out: Tensor,
 ) -> None:
-    _, heads, size = q.shape
-    groups = keys.shape[1]
-    # The output block lives in registers, in float32, so wide heads get fewer rows.
-    rows = MIN_DOT if q.element_size() == 4 else 128 if size <= 128 else 64
-    blocks = triton.cdiv(max_query_len * (heads // groups), rows)
-    prefill_attention_kernel[blocks * groups, lengths.shape[0]](
+    _, heads, head_size = q.shape
+    kv_heads = keys.shape[1]
+    rows = _rows_per_block(q)
+    blocks = triton.cdiv(max_query_len * (heads // kv_heads), rows)
+    prefill_attention_kernel[blocks * kv_heads, lengths.shape[0]](
         q.contiguous(),
         keys,
         values,
@@ -87,11 +106,11 @@ def prefill_attention(
         block_tables.stride(0),
         window,
         H=heads,
-        G=groups,
-        D=size,
+        G=kv_heads,
+        D=head_size,
         BLOCK_ROWS=rows,
         BLOCK_KEYS=keys_per_block(q),
-        BLOCK_D=padded(size),
+        BLOCK_D=dot_block_size(head_size),
         num_warps=8 if rows == 128 else 4,
-        num_stages=STAGES,
+        num_stages=PIPELINE_STAGES,
     )

@@ -1,4 +1,11 @@
-"""Everything between the QKV projection and attention: QK-norm, rotation and the write to the cache."""
+"""Everything between the QKV projection and attention: QK-norm, rotation and the write to the cache.
+
+`qkv` is `[T, H + 2G, D]`: each token's query heads, then its key heads, then its value heads. Queries go to
+`[T, H, D]`, and keys and values to their slots in caches of `[pages, G, PAGE_SIZE, D]`.
+
+The grid is (token, block of BLOCK_HEADS heads), so one program may have heads of all three kinds. RoPE pairs
+element `i` with element `i + D/2`, so a program loads its heads as two `[BLOCK_HEADS, D/2]` halves.
+"""
 
 import triton
 import triton.language as tl
@@ -11,9 +18,9 @@ BLOCK_HEADS = 8
 
 
 @triton.jit
-def _store_halves(to: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> None:
-    tl.store(to, low, mask)
-    tl.store(to + D // 2, high, mask)
+def _store_halves(out: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, D: tl.constexpr) -> None:
+    tl.store(out, low, mask)
+    tl.store(out + D // 2, high, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])
@@ -34,37 +41,36 @@ def rope_and_store_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """A program takes a few of one token's H + 2G heads, of whichever kinds, as two `[heads, D/2]` halves."""
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token).to(tl.int64)
     slot = tl.load(slot_mapping + token).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = (heads < H + 2 * G) & (dims < D // 2)
-    is_query = inside & (heads < H)
-    is_value = inside & (heads >= H + G)
-    is_key = inside & (heads >= H) & (heads < H + G)
+    in_bounds = (heads < H + 2 * G) & (dims < D // 2)
+    is_query = in_bounds & (heads < H)
+    is_value = in_bounds & (heads >= H + G)
+    is_key = in_bounds & (heads >= H) & (heads < H + G)
 
     source = qkv + (token * (H + 2 * G) + heads) * D + dims
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + D // 2, inside, 0.0).to(tl.float32)
+    low = tl.load(source, in_bounds, 0.0).to(tl.float32)
+    high = tl.load(source + D // 2, in_bounds, 0.0).to(tl.float32)
     if rotations is not None:  # loaded early, so that the wait overlaps with the work below
         cos = tl.load(rotations + position * D + dims, dims < D // 2, 0.0)
         sin = tl.load(rotations + position * D + D // 2 + dims, dims < D // 2, 0.0)
 
     kv_heads = tl.where(heads < H + G, heads - H, heads - H - G)
-    cached = ((slot // PAGE_SIZE * G + kv_heads) * PAGE_SIZE + slot % PAGE_SIZE) * D + dims
-    _store_halves(values + cached, low, high, is_value, D)
+    cache_offsets = ((slot // PAGE_SIZE * G + kv_heads) * PAGE_SIZE + slot % PAGE_SIZE) * D + dims
+    _store_halves(values + cache_offsets, low, high, is_value, D)
 
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / D + eps)
         gains = qk_norm + tl.where(heads < H, 0, D) + dims
-        low *= scale * tl.load(gains, inside, 0.0).to(tl.float32)
-        high *= scale * tl.load(gains + D // 2, inside, 0.0).to(tl.float32)
+        low *= scale * tl.load(gains, in_bounds, 0.0).to(tl.float32)
+        high *= scale * tl.load(gains + D // 2, in_bounds, 0.0).to(tl.float32)
     if rotations is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
     _store_halves(q + (token * H + heads) * D + dims, low, high, is_query, D)
-    _store_halves(keys + cached, low, high, is_key, D)
+    _store_halves(keys + cache_offsets, low, high, is_key, D)
 
 
 def rope_and_store(
@@ -76,9 +82,10 @@ def rope_and_store(
     slot_mapping: Tensor,
     cache: KVCache,
 ) -> Tensor:
-    _, groups, _, size = cache.keys.shape
-    tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
-    q = qkv.new_empty(tokens, all_heads - 2 * groups, size)
+    _, kv_heads, _, head_size = cache.keys.shape
+    tokens = qkv.shape[0]
+    all_heads = qkv.shape[1] // head_size
+    q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, head_size)
     rope_and_store_kernel[tokens, triton.cdiv(all_heads, BLOCK_HEADS)](
         qkv.contiguous(),
         qk_norm,
@@ -90,11 +97,11 @@ def rope_and_store(
         cache.values,
         eps,
         H=q.shape[1],
-        G=groups,
-        D=size,
+        G=kv_heads,
+        D=head_size,
         PAGE_SIZE=PAGE_SIZE,
         BLOCK_HEADS=BLOCK_HEADS,
-        BLOCK_HALF=triton.next_power_of_2(size // 2),
+        BLOCK_HALF=triton.next_power_of_2(head_size // 2),
         num_warps=2,
     )
     return q.flatten(1)

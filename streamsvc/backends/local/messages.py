@@ -1,4 +1,7 @@
-"""What the front end and the engine process say to each other: length-prefixed MessagePack."""
+"""The messages between the front end (`process.py`) and the engine's process (`engine/worker.py`).
+
+The front end sends commands, and the engine sends events. Each is MessagePack, preceded by its length.
+"""
 
 import struct
 from typing import Annotated, Literal
@@ -13,30 +16,33 @@ from streamsvc.protocol.errors import LoadError
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 
-HEADER = struct.Struct("<I")
-HEARTBEAT_SECONDS = 0.5  # an idle engine sends an empty step this often
-ENGINE_TIMEOUT = 120.0
+LENGTH_PREFIX = struct.Struct("<I")
+HEARTBEAT_SECONDS = 0.5  # an idle engine sends an empty `StepOutputs` this often
+ENGINE_TIMEOUT = 120.0  # by default, an engine that is silent for more seconds than this counts as hung
 
 
 class EngineOptions(Struct, frozen=True):
+    """The engine's process gets these as JSON, on its command line."""
+
     device: Device = "auto"
     dtype: DType = "auto"
     max_model_len: Annotated[int, Meta(ge=4)] | None = None
     max_running: Annotated[int, Meta(ge=1, le=4096)] | None = None
     kv_cache_size: Annotated[int, Meta(ge=1)] | None = None
     trust_remote_code: bool = False
-    engine_timeout: Annotated[float, Meta(ge=1, le=10**6)] = ENGINE_TIMEOUT  # a longer silence is a hang
+    engine_timeout: Annotated[float, Meta(ge=1, le=10**6)] = ENGINE_TIMEOUT
 
     @classmethod
     def checked(cls, **given: object) -> "EngineOptions":
+        """Like the constructor, but raises `LoadError` for a value of the wrong type or out of range."""
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise LoadError(f"bad option: {error}".replace("$.", "")) from None
 
 
-class Learn(Struct, tag=True, array_like=True):
-    """The first command, and the only one before `Ready`."""
+class SetTokenTable(Struct, tag=True, array_like=True):
+    """Gives the engine the vocabulary that grammars need. It is the only command before `Ready`."""
 
     table: TokenTable
 
@@ -51,9 +57,11 @@ class Abort(Struct, tag=True, array_like=True):
 
 
 class Progress(Struct, tag=True):
+    """A line about start-up, for the front end's log."""
+
     text: str
     warning: bool = False
-    unfinished: bool = False  # it is a progress bar, which the next message redraws
+    unfinished: bool = False  # the text is a progress bar, which the next message redraws
 
 
 class Ready(Struct, tag=True):
@@ -62,15 +70,17 @@ class Ready(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
+    """Says why the engine is about to exit."""
+
     message: str
 
 
 class StepOutputs(Struct, tag=True):
-    outputs: dict[int, Output | str]  # text says why a job's grammar failed
+    outputs: dict[int, Output | str]  # by job id. A string says why the job's grammar failed.
     stats: Stats = Stats()
 
 
-Command = Learn | Submit | Abort
+Command = SetTokenTable | Submit | Abort
 Event = Progress | Ready | Failed | StepOutputs
 
 _decode_event = msgspec.msgpack.Decoder(Event).decode
@@ -78,23 +88,35 @@ _decode_event = msgspec.msgpack.Decoder(Event).decode
 
 def pack(message: Command | Event) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return HEADER.pack(len(body)) + body
+    return LENGTH_PREFIX.pack(len(body)) + body
 
 
 def unpack_events(received: bytearray) -> list[Event]:
-    """Take out the whole ones. Steps that came together become one, so a busy front end catches up."""
+    """Remove the complete events from the buffer, and return them.
+
+    Consecutive steps are merged into one, so that a front end which has fallen behind catches up.
+    """
     events: list[Event] = []
-    while len(received) >= HEADER.size and len(received) >= (
-        end := HEADER.size + HEADER.unpack_from(received)[0]
-    ):
-        event = _decode_event(received[HEADER.size : end])
+    while len(received) >= LENGTH_PREFIX.size:
+        (body_size,) = LENGTH_PREFIX.unpack_from(received)
+        end = LENGTH_PREFIX.size + body_size
+        if len(received) < end:
+            break
+        event = _decode_event(received[LENGTH_PREFIX.size : end])
         del received[:end]
-        if isinstance(event, StepOutputs) and events and isinstance(earlier := events[-1], StepOutputs):
-            for id, output in event.outputs.items():
-                if isinstance(output, Output) and isinstance(before := earlier.outputs.get(id), Output):
-                    output.token_ids[:0], output.logprobs[:0] = before.token_ids, before.logprobs
-                earlier.outputs[id] = output
-            earlier.stats = event.stats
+        previous = events[-1] if events else None
+        if isinstance(event, StepOutputs) and isinstance(previous, StepOutputs):
+            _merge_into(previous, event)
         else:
             events.append(event)
     return events
+
+
+def _merge_into(earlier: StepOutputs, later: StepOutputs) -> None:
+    for id, output in later.outputs.items():
+        earlier_output = earlier.outputs.get(id)
+        if isinstance(output, Output) and isinstance(earlier_output, Output):
+            output.token_ids[:0] = earlier_output.token_ids
+            output.logprobs[:0] = earlier_output.logprobs
+        earlier.outputs[id] = output
+    earlier.stats = later.stats

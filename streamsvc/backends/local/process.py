@@ -1,4 +1,8 @@
-"""One process of our engine. It is apart from the front end, so the event loop never waits for a step."""
+"""Starts one process of our engine, sends it jobs, and passes each step's outputs to their receivers.
+
+The engine has a process of its own so that the event loop never waits for a step. `supervisor.py` owns the
+process, and `engine/worker.py` is what runs in it.
+"""
 
 import asyncio
 import logging
@@ -19,10 +23,11 @@ from streamsvc.backends.local.messages import (
     Abort,
     Command,
     EngineOptions,
+    Event,
     Failed,
-    Learn,
     Progress,
     Ready,
+    SetTokenTable,
     StepOutputs,
     Submit,
     pack,
@@ -33,45 +38,59 @@ from streamsvc.protocol.errors import LoadError, RequestError, shutting_down
 
 log = logging.getLogger(__name__)
 
-_ENVIRONMENT = {
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors: the CPU streams its weights faster
+_DEFAULT_ENVIRONMENT = {
+    # Huge pages for torch's tensors, with which a CPU streams its weights faster.
+    "THP_MEM_ALLOC_ENABLE": "1",
     # torch's idle OpenMP threads spin for milliseconds by default, which is ruinous when two share a core.
     "GOMP_SPINCOUNT": "10000",
-    "TRITON_DEFAULT_FP_FUSION": "1",  # fused multiply-adds, whichever default a Triton release has
+    # Use fused multiply-adds, whichever default the installed Triton has.
+    "TRITON_DEFAULT_FP_FUSION": "1",
 }
 
 
 class EngineProcess:
-    max_model_len: int
+    """The front end's connection to one engine process."""
+
+    max_model_len: int  # these two are set once `ready` has returned
     vocab_size: int
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.stats = Stats()
+        self.has_finished_a_job = False
         self._writer = writer
-        self._ids = count()
-        self._receivers: dict[int, Receiver] = {}
-        self._ready = asyncio.Event()
-        self._ending = _failure("the engine process has stopped")
-        self._silence = 0.0
-        self.stats, self.has_finished_a_job = Stats(), False
-        self.stopped = asyncio.create_task(self._listen(reader))
+        self._job_ids = count()
+        self._receivers: dict[int, Receiver] = {}  # by job id
+        self._ready_or_stopped = asyncio.Event()
+        self._stop_error = _engine_failure("the engine process has stopped")  # what unfinished jobs will get
+        self._silent_seconds = 0.0
+        self._reading = asyncio.create_task(self._read_events(reader))
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._reading.done()
 
     async def ready(self, table: TokenTable) -> None:
-        self._send(Learn(table))
-        await self._ready.wait()
-        if self.stopped.done():
-            raise LoadError(self._ending.message)
+        """Wait until the model is loaded. Raises `LoadError` if the process stops instead."""
+        self._send(SetTokenTable(table))
+        await self._ready_or_stopped.wait()
+        if self.has_stopped:
+            raise LoadError(self._stop_error.message)
 
-    async def watch(self, patience: float) -> str:
-        """Wait until the process stops or hangs, and say which."""
-        self._silence = 0.0
-        while not (await asyncio.wait([self.stopped], timeout=HEARTBEAT_SECONDS))[0]:
-            self._silence += HEARTBEAT_SECONDS  # not by the clock, which runs on while we are suspended
-            if self._silence > patience:
-                await self.close(_failure(f"the engine hung for {patience:g} s; see --engine-timeout"))
-        return self._ending.message
+    async def wait_until_stopped(self, hang_seconds: float) -> str:
+        """Return why the process stopped. If it is silent for `hang_seconds`, it is disconnected."""
+        self._silent_seconds = 0.0
+        while True:
+            stopped, _ = await asyncio.wait([self._reading], timeout=HEARTBEAT_SECONDS)
+            if stopped:
+                return self._stop_error.message
+            # Silence is counted in waits, because the clock runs on while this process is suspended.
+            self._silent_seconds += HEARTBEAT_SECONDS
+            if self._silent_seconds > hang_seconds:
+                reason = f"the engine hung for {hang_seconds:g} s; see --engine-timeout"
+                await self.close(_engine_failure(reason))
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
-        id = next(self._ids)
+        id = next(self._job_ids)
         self._receivers[id] = receive
         self._send(Submit(id, job))
 
@@ -81,94 +100,107 @@ class EngineProcess:
 
         return abort
 
-    async def close(self, ending: RequestError) -> None:
-        self._ending = ending
+    async def close(self, error: RequestError) -> None:
+        """Disconnect, which makes the process exit, and end every unfinished job with `error`."""
+        self._stop_error = error
         self._writer.transport.abort()
-        await self.stopped
+        await self._reading
 
     def _send(self, command: Command) -> None:
         if not self._writer.is_closing():
             self._writer.write(pack(command))
 
-    def _deliver(self, id: int, output: Output | str) -> None:
-        last = isinstance(output, str) or output.finish is not None
-        self.has_finished_a_job |= last
-        if receive := (self._receivers.pop if last else self._receivers.get)(id, None):
-            receive(_grammar_failure(output) if isinstance(output, str) else output)
-
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _read_events(self, reader: asyncio.StreamReader) -> None:
         received = bytearray()
         with suppress(ConnectionError):
             while data := await reader.read(2**24):
                 received += data
-                self._silence = 0.0
+                self._silent_seconds = 0.0
                 for event in unpack_events(received):
-                    match event:
-                        case StepOutputs(outputs, stats):
-                            self.stats = stats
-                            for id, output in outputs.items():
-                                self._deliver(id, output)
-                        case Progress(text, warning, unfinished):
-                            level = logging.WARNING if warning else logging.INFO
-                            log.log(level, "%s", text, extra={"unfinished": unfinished})
-                        case Ready(max_model_len, vocab_size):
-                            self.max_model_len, self.vocab_size = max_model_len, vocab_size
-                            self._ready.set()
-                        case Failed(message):
-                            self._ending = _failure(message)
-        self._ready.set()
+                    self._handle(event)
+        self._ready_or_stopped.set()
         while self._receivers:
-            self._receivers.popitem()[1](self._ending)
+            _, receive = self._receivers.popitem()
+            receive(self._stop_error)
 
+    def _handle(self, event: Event) -> None:
+        match event:
+            case StepOutputs(outputs, stats):
+                self.stats = stats
+                for id, output in outputs.items():
+                    self._deliver(id, output)
+            case Progress(text, warning, unfinished):
+                level = logging.WARNING if warning else logging.INFO
+                log.log(level, "%s", text, extra={"unfinished": unfinished})
+            case Ready(max_model_len, vocab_size):
+                self.max_model_len = max_model_len
+                self.vocab_size = vocab_size
+                self._ready_or_stopped.set()
+            case Failed(message):
+                self._stop_error = _engine_failure(message)
 
-def _failure(reason: str) -> RequestError:
-    return RequestError(reason, code="engine_failed", status=500)
-
-
-def _grammar_failure(reason: str) -> RequestError:
-    return RequestError(f"the schema could not be followed: {reason}", code="unsupported_schema")
-
-
-def _command(module: str, folder: Path, options: EngineOptions) -> list[str]:
-    arguments = [str(folder), msgspec.json.encode(options).decode()]
-    return [sys.executable, "-P", "-m", f"streamsvc.engine.{module}", *arguments]
-
-
-def _environment() -> dict[str, str]:
-    """With our own module path, both processes run the same code."""
-    return {**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-
-
-def check_before_download(folder: Path, options: EngineOptions) -> None:
-    """Raise `LoadError` if the model's small files show that the engine can't run it. It takes seconds."""
-    command = _command("preflight", folder, options)
-    result = subprocess.run(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=_environment(), text=True
-    )
-    if reason := result.stdout.strip():
-        raise LoadError(reason)
+    def _deliver(self, id: int, output: Output | str) -> None:
+        if isinstance(output, str) or output.finish is not None:
+            self.has_finished_a_job = True
+            receive = self._receivers.pop(id, None)
+        else:
+            receive = self._receivers.get(id)
+        if receive:  # an aborted job has none
+            receive(_grammar_failure(output) if isinstance(output, str) else output)
 
 
 @asynccontextmanager
 async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
-    """Spawn the engine, which loads in the background: await its `ready`."""
-    ours, theirs = socket.socketpair()
-    with theirs:
+    """Spawn the engine's process. It loads the model in the background, so await its `ready`."""
+    front_end_socket, engine_socket = socket.socketpair()
+    with engine_socket:
         process = subprocess.Popen(  # noqa: ASYNC220 (it returns at once)
-            [*_command("worker", folder, options), str(theirs.fileno())],
+            [*_command_line("worker", folder, options), str(engine_socket.fileno())],
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=_environment(),
-            start_new_session=True,  # Ctrl-C is for the front end, which ends its requests first
+            pass_fds=[engine_socket.fileno()],
+            env=_child_environment(),
+            start_new_session=True,  # Ctrl-C must reach only the front end, which ends its requests first
         )
     try:
-        reader, writer = await asyncio.open_connection(sock=ours)
+        reader, writer = await asyncio.open_connection(sock=front_end_socket)
         engine = EngineProcess(reader, writer)
         try:
             yield engine
         finally:
             await engine.close(shutting_down())
     finally:
-        process.kill()  # it holds nothing that needs saving
-        while process.poll() is None:  # noqa: ASYNC110 (no thread can wait for us in `atexit`)
+        process.kill()  # the engine has no state that needs saving
+        # This polls because it may run in `atexit`, where no thread can be started to do the waiting.
+        while process.poll() is None:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+
+
+def check_before_download(folder: Path, options: EngineOptions) -> None:
+    """Raise `LoadError` if the model's small files show that the engine can't run it. It takes seconds."""
+    result = subprocess.run(
+        _command_line("preflight", folder, options),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=_child_environment(),
+        text=True,
+    )
+    if reason := result.stdout.strip():
+        raise LoadError(reason)
+
+
+def _command_line(module: str, folder: Path, options: EngineOptions) -> list[str]:
+    options_json = msgspec.json.encode(options).decode()
+    return [sys.executable, "-P", "-m", f"streamsvc.engine.{module}", str(folder), options_json]
+
+
+def _child_environment() -> dict[str, str]:
+    """The child gets this process's module path, so that both run the same code."""
+    return {**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def _engine_failure(reason: str) -> RequestError:
+    return RequestError(reason, code="engine_failed", status=500)
+
+
+def _grammar_failure(reason: str) -> RequestError:
+    return RequestError(f"the schema could not be followed: {reason}", code="unsupported_schema")

@@ -1,4 +1,7 @@
-"""The `Backend` of our own engine: a process, and another whenever that dies or hangs."""
+"""The `Backend` of our own engine. It runs an `EngineProcess`, and starts another if that dies or hangs.
+
+The pipeline opens one with `supervise`. A failure of the first start is fatal; later starts are retried.
+"""
 
 import asyncio
 import logging
@@ -17,39 +20,50 @@ from streamsvc.protocol.errors import LoadError, RequestError
 
 log = logging.getLogger(__name__)
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
-_PATIENCE = 10  # a restart may take this many times as long as the first start, and the timeout besides
+# The wait before a restart doubles each time, until a process gets as far as finishing a job.
+_MIN_BACKOFF_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30.0
+
+# A restart may take this many times as long as the first start did, plus the engine's timeout.
+_RESTART_TIME_FACTOR = 10
 
 
 class Supervisor:
-    max_model_len: int
+    max_model_len: int  # these three are set once `ready` has returned
     vocab_size: int
     _engine: EngineProcess
 
     def __init__(self, folder: Path, options: EngineOptions) -> None:
-        self._folder, self._options = folder, options
-        self._past = Stats()  # the counts of processes that are gone
+        self._folder = folder
+        self._options = options
+        self._restarts = 0
+        self._earlier_preemptions = 0  # in the processes that have stopped
         loop = asyncio.get_running_loop()
-        self._table: asyncio.Future[TokenTable] = loop.create_future()
-        self._first_start: asyncio.Future[float] = loop.create_future()  # how long it took
+        self._token_table: asyncio.Future[TokenTable] = loop.create_future()
+        self._first_start_seconds: asyncio.Future[float] = loop.create_future()
 
     @property
     def fault(self) -> RequestError | None:
-        if not self._engine.stopped.done():
+        if not self._engine.has_stopped:
             return None
         return RequestError("the engine has stopped, and is restarting", code="not_ready", status=503)
 
     @property
     def stats(self) -> Stats:
-        now = Stats() if self._engine.stopped.done() else self._engine.stats
-        return Stats(now.cache_use, self._past.preemptions + now.preemptions, self._past.restarts)
+        current = Stats() if self._engine.has_stopped else self._engine.stats
+        return Stats(
+            cache_use=current.cache_use,
+            preemptions=self._earlier_preemptions + current.preemptions,
+            restarts=self._restarts,
+        )
 
     async def ready(self, table: TokenTable) -> None:
-        self._table.set_result(table)
-        await self._first_start
+        """Give the engine its vocabulary, and wait until the first process has loaded the model."""
+        self._token_table.set_result(table)
+        await self._first_start_seconds
 
     def check(self, job: Job) -> None:
-        """It runs any."""
+        """Our own engine can run every job."""
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
         if fault := self.fault:
@@ -57,39 +71,56 @@ class Supervisor:
         return self._engine.submit(job, receive)
 
     async def run(self) -> None:
-        pause = FIRST_PAUSE
+        """Keep a process running, until cancelled."""
+        backoff = _MIN_BACKOFF_SECONDS
         while True:
             try:
-                if await self._one_life():
-                    pause = FIRST_PAUSE
-            except (LoadError, OSError) as error:
-                if not self._first_start.done():
-                    return self._first_start.set_exception(error)
+                await self._run_one_process()
+                if self._engine.has_finished_a_job:
+                    backoff = _MIN_BACKOFF_SECONDS
+            except (LoadError, OSError) as error:  # a `TimeoutError` is an `OSError`, with no message
+                if not self._first_start_seconds.done():
+                    self._first_start_seconds.set_exception(error)
+                    return
                 log.error("The engine did not start again: %s", str(error) or "it took too long")
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, LONGEST_PAUSE)
+            await asyncio.sleep(backoff)
+            backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
 
-    async def _one_life(self) -> bool:
-        """Whether the process got as far as finishing a job."""
-        began, first = time.monotonic(), self._first_start
-        patience = first.result() * _PATIENCE + self._options.engine_timeout if first.done() else None
+    async def _run_one_process(self) -> None:
+        """Start a process, and serve with it until it stops."""
+        started = time.monotonic()
+        start_timeout = self._start_timeout()
         async with start_engine(self._folder, self._options) as engine:
-            await asyncio.wait_for(engine.ready(await self._table), patience)
-            self._engine = engine
-            self.max_model_len, self.vocab_size = engine.max_model_len, engine.vocab_size
-            self._options = replace(self._options, max_model_len=engine.max_model_len)  # clients know it now
-            if first.done():
+            table = await self._token_table
+            await asyncio.wait_for(engine.ready(table), start_timeout)
+            self._switch_to(engine)
+            if self._first_start_seconds.done():
                 log.warning("The engine is back")
             else:
-                first.set_result(time.monotonic() - began)
-            log.error("Restarting, since %s", await engine.watch(self._options.engine_timeout))
-            self._past = Stats(0, self._past.preemptions + engine.stats.preemptions, self._past.restarts + 1)
-        return engine.has_finished_a_job
+                self._first_start_seconds.set_result(time.monotonic() - started)
+
+            reason = await engine.wait_until_stopped(self._options.engine_timeout)
+            log.error("Restarting, since %s", reason)
+            self._earlier_preemptions += engine.stats.preemptions
+            self._restarts += 1
+
+    def _start_timeout(self) -> float | None:
+        """The first start has no limit."""
+        if not self._first_start_seconds.done():
+            return None
+        return self._first_start_seconds.result() * _RESTART_TIME_FACTOR + self._options.engine_timeout
+
+    def _switch_to(self, engine: EngineProcess) -> None:
+        self._engine = engine
+        self.max_model_len = engine.max_model_len
+        self.vocab_size = engine.vocab_size
+        # Clients may now rely on this length, so later processes must have the same.
+        self._options = replace(self._options, max_model_len=engine.max_model_len)
 
 
 @asynccontextmanager
 async def supervise(folder: Path, options: EngineOptions) -> AsyncIterator[Supervisor]:
-    """The engine loads in the background: await its `ready`."""
+    """The engine loads the model in the background, so await the supervisor's `ready`."""
     supervisor = Supervisor(folder, options)
     running = asyncio.create_task(supervisor.run())
     try:

@@ -1,4 +1,15 @@
-"""Another server as the engine. It is sent ids and sends ids back, so it never sees a template."""
+"""The backend that uses another inference server (vLLM, SGLang or llama.cpp) as the engine.
+
+Only token ids are exchanged, so that server never sees a chat template. Start with `backend.py`.
+
+    backend.py      relays jobs, retries them, and monitors the server's health
+    handshake.py    finds out which server it is, and checks its vocabulary
+    dialect.py      the interface to one kind of server, which vllm.py, sglang.py and llamacpp.py implement
+    http_client.py  requests and server-sent events
+    errors.py       the errors that a client gets when the server fails
+
+The options are here so that they can be imported without aiohttp, which is slow to import.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -8,7 +19,7 @@ from streamsvc.protocol.errors import LoadError
 
 UpstreamKind = Literal["auto", "vllm", "sglang", "llamacpp"]
 
-DEFAULT_TIMEOUT = 300.0  # an engine is silent for as long as a request waits in its queue
+DEFAULT_TIMEOUT = 300.0  # it is long because an engine is silent while a request waits in its queue
 
 
 @dataclass(frozen=True)
@@ -16,15 +27,10 @@ class UpstreamOptions:
     url: str
     kind: UpstreamKind = "auto"
     api_key: str | None = field(default=None, repr=False)
-    timeout: float = DEFAULT_TIMEOUT  # the longest silence
+    timeout: float = DEFAULT_TIMEOUT  # the longest that the engine may be silent, in seconds
 
     def __post_init__(self) -> None:
-        try:
-            parts = urlsplit(self.root)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or parts.username or parts.query or parts.fragment:
+        if not _is_plain_http_url(self.base_url):
             raise LoadError(
                 "--upstream takes an address such as http://127.0.0.1:8080; a key goes in --upstream-api-key"
             )
@@ -37,11 +43,25 @@ class UpstreamOptions:
     def given(
         cls, url: str | None, kind: UpstreamKind, api_key: str | None, timeout: float
     ) -> "UpstreamOptions | None":
-        if url is None and (kind, timeout) != ("auto", DEFAULT_TIMEOUT):
+        """The options that a user gave, or None if they name no upstream engine."""
+        if url is not None:
+            return cls(url, kind, api_key and api_key.strip(), timeout)
+        if kind != "auto" or timeout != DEFAULT_TIMEOUT:
             raise LoadError("--upstream-kind and --upstream-timeout need --upstream")
-        return None if url is None else cls(url, kind, api_key and api_key.strip(), timeout)
+        return None
 
     @property
-    def root(self) -> str:
+    def base_url(self) -> str:
+        """The URL with a scheme, and without the `/v1` that OpenAI clients are given."""
         url = self.url if "://" in self.url else f"http://{self.url}"
         return url.rstrip("/").removesuffix("/v1")
+
+
+def _is_plain_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    has_extras = bool(parts.username or parts.query or parts.fragment)
+    return parts.scheme in ("http", "https") and has_address and not has_extras

@@ -1,4 +1,8 @@
-"""The `Backend` that relays jobs to an upstream engine, and keeps watch on it."""
+"""The `Backend` that relays jobs to an upstream engine, and monitors that engine's health.
+
+The pipeline opens one with `open_upstream`. Each job is one streaming HTTP request, in a task of its own.
+The engine's `Dialect` writes the request and parses its events.
+"""
 
 import asyncio
 import logging
@@ -9,155 +13,177 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from streamsvc.backends.interface import Job, Output, Receiver
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.backends.upstream.dialect import Dialect
+from streamsvc.backends.upstream.errors import UpstreamError, upstream_failed, upstream_unavailable
 from streamsvc.backends.upstream.handshake import handshake
-from streamsvc.backends.upstream.link import Link, UpstreamError, failure, unavailable
+from streamsvc.backends.upstream.http_client import UpstreamClient
 from streamsvc.protocol.constraint import TokenTable
 from streamsvc.protocol.errors import LoadError, RequestError, shutting_down
 
 log = logging.getLogger(__name__)
 
-RETRY_PAUSES = (0.0, 0.25, 1.0)  # the first is for a pooled connection that had just been closed
-WATCH_SECONDS = 1.0
-_PROBE_SECONDS = 10.0
+# Seconds before each retry. The first is at once, in case a pooled connection had just been closed.
+RETRY_DELAYS = (0.0, 0.25, 1.0)
+HEALTH_CHECK_INTERVAL = 1.0
+_HEALTH_CHECK_TIMEOUT = 10.0
 
 
-class Upstream:
-    max_model_len: int
-    stats = None  # the engine has metrics of its own
+class UpstreamBackend:
+    max_model_len: int  # these two are set by `connect`
     _dialect: Dialect
 
-    def __init__(self, link: Link, options: UpstreamOptions, table: TokenTable, window: int | None) -> None:
-        self._link, self._options, self._table, self._asked_window = link, options, table, window
+    stats = None  # the upstream engine has metrics of its own
+
+    def __init__(
+        self, client: UpstreamClient, options: UpstreamOptions, table: TokenTable, max_model_len: int | None
+    ) -> None:
         self.vocab_size = len(table.pieces)
         self.fault: RequestError | None = None
-        self._relays: dict[asyncio.Task[None], Receiver] = {}
+        self._client = client
+        self._options = options
+        self._table = table
+        self._requested_max_len = max_model_len
+        self._receivers: dict[asyncio.Task[None], Receiver] = {}  # by the task that relays the job
 
     def check(self, job: Job) -> None:
         if job.constraint and job.constraint.cutoff:
-            raise self._dialect.refusal("`thinking_budget`", param="thinking_budget")
-        self._dialect.body(job)
+            raise self._dialect.unsupported("`thinking_budget`", param="thinking_budget")
+        self._dialect.request_body(job)  # raises for whatever else the engine can't do
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
         task = asyncio.create_task(self._relay(job, receive))
-        self._relays[task] = receive
-        task.add_done_callback(self._relays.pop)
+        self._receivers[task] = receive
+        task.add_done_callback(self._receivers.pop)
 
         def abort() -> None:
-            task.cancel()  # which hangs up, and every engine takes that for an abort
+            task.cancel()  # this closes the connection, which every engine takes as an abort
 
         return abort
 
     async def connect(self) -> None:
-        dialect, window = await handshake(self._link, self._options.kind, self._table)
-        if (asked := self._asked_window) and window and asked > window:
-            raise failure(f"has a window of {window}, which is less than --max-model-len")
-        if not (window := asked or window):
-            raise failure("doesn't tell its window; give it with --max-model-len")
-        self._dialect, self.max_model_len = dialect, window
-        log.info("The engine is %s at %s", dialect.name, self._options.root)
+        dialect, engine_max_len = await handshake(self._client, self._options.kind, self._table)
+        requested = self._requested_max_len
+        if requested and engine_max_len and requested > engine_max_len:
+            raise upstream_failed(f"has a window of {engine_max_len}, which is less than --max-model-len")
+        max_len = requested or engine_max_len
+        if not max_len:
+            raise upstream_failed("doesn't tell its window; give it with --max-model-len")
+        self._dialect = dialect
+        self.max_model_len = max_len
+        log.info("The engine is %s at %s", dialect.name, self._options.base_url)
 
-    async def watch(self) -> None:
-        """An engine that comes back is checked again, since it may have loaded another model."""
+    async def monitor_health(self) -> None:
+        """Keep `fault` up to date, until cancelled."""
         while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            began = time.monotonic()
-            try:
-                await self._link.probe(self._dialect.health_path, _PROBE_SECONDS)
-                if self.fault:
-                    await self.connect()
-                    self.fault = None
-            except UpstreamError as error:
-                if self._link.last_heard > began and error.code == "upstream_timeout":
-                    continue  # it is streaming, and only too busy to answer
-                if not self.fault or self.fault.message != error.message:
-                    log.warning("Not ready: %s", _with_cause(error))
-                self.fault = RequestError(error.message, code="upstream_unavailable", status=503)
+            await asyncio.sleep(HEALTH_CHECK_INTERVAL)
+            await self._check_health()
 
     async def close(self) -> None:
-        for task, receive in list(self._relays.items()):
+        for task, receive in list(self._receivers.items()):
             if not (task.done() or task.cancelling()):
                 task.cancel()
                 receive(shutting_down())
-        await asyncio.gather(*self._relays, return_exceptions=True)
+        await asyncio.gather(*self._receivers, return_exceptions=True)
+
+    async def _check_health(self) -> None:
+        started = time.monotonic()
+        try:
+            await self._client.check_health(self._dialect.health_path, _HEALTH_CHECK_TIMEOUT)
+            if self.fault:  # an engine that has come back may have loaded another model
+                await self.connect()
+                self.fault = None
+        except UpstreamError as error:
+            if error.code == "upstream_timeout" and self._client.last_streamed_at > started:
+                return  # the engine is still streaming, and only too busy to answer
+            if not self.fault or self.fault.message != error.message:
+                log.warning("Not ready: %s", _message_with_cause(error))
+            self.fault = RequestError(error.message, code="upstream_unavailable", status=503)
 
     async def _relay(self, job: Job, receive: Receiver) -> None:
-        begun, pauses = False, iter(RETRY_PAUSES)
+        """Run a job to its end. A transient failure is retried, unless tokens have been delivered."""
+        retry_delays = list(RETRY_DELAYS)
 
-        def forward(output: Output) -> None:
-            nonlocal begun
-            begun = True
+        def deliver_tokens(output: Output) -> None:
+            retry_delays.clear()
             receive(output)
 
         while True:
             try:
-                return receive(await self._attempt(job, forward))
+                receive(await self._stream_job(job, deliver_tokens))
+                return
             except UpstreamError as error:
-                if begun or not error.transient or (pause := next(pauses, None)) is None:
-                    return receive(error)
-            except RequestError as error:  # the engine came back with other settings
-                return receive(error)
-            await asyncio.sleep(pause)
+                if not (error.is_transient and retry_delays):
+                    receive(error)
+                    return
+            except RequestError as error:  # since `check`, the engine has restarted with other settings
+                receive(error)
+                return
+            await asyncio.sleep(retry_delays.pop(0))
 
-    async def _attempt(self, job: Job, forward: Callable[[Output], None]) -> Output:
-        """Forward all but the last output, which is returned."""
-        dialect, output = self._dialect, Output([])
-        read = dialect.reader(job)
-        async with aclosing(self._link.events(dialect.generate_path, dialect.body(job))) as batches:
-            async for batch in batches:
+    async def _stream_job(self, job: Job, deliver_tokens: Callable[[Output], None]) -> Output:
+        """Send the job once. Deliver each output as it arrives, except the last, which is returned."""
+        dialect = self._dialect
+        parse_event = dialect.event_parser(job)
+        output = Output([])
+        stream = self._client.stream_events(dialect.generate_path, dialect.request_body(job))
+        async with aclosing(stream):
+            async for events in stream:
                 try:
-                    for data in batch:
+                    for data in events:
                         if data != b"[DONE]":
-                            read(data, output)
-                        if output.finish and not dialect.ends_with_done:
-                            return _checked(output, job)
+                            parse_event(data, output)
+                        if output.finish and not dialect.has_trailing_events:
+                            return _checked_for_logprobs(output, job)
                 except ValueError as error:
-                    raise failure(f"sent an event that can't be read: {error}") from None
-                finally:  # the tokens before an error are good
+                    raise upstream_failed(f"sent an event that can't be read: {error}") from None
+                finally:  # tokens that came before an error are delivered too
                     if output.token_ids and not output.finish:
-                        forward(_checked(output, job))
-                        output = Output([], None, output.cached_tokens, [], output.generated)
+                        deliver_tokens(_checked_for_logprobs(output, job))
+                        output = Output([], cached_tokens=output.cached_tokens, generated=output.generated)
         if not output.finish:
-            raise unavailable("ended the stream without finishing it")
-        return _checked(output, job)
+            raise upstream_unavailable("ended the stream without finishing it")
+        return _checked_for_logprobs(output, job)
 
 
-def _checked(output: Output, job: Job) -> Output:
+def _checked_for_logprobs(output: Output, job: Job) -> Output:
     if job.top_logprobs is not None and len(output.logprobs) != len(output.token_ids):
-        raise failure("sent tokens without their logprobs")
+        raise upstream_failed("sent tokens without their logprobs")
     return output
 
 
-def _with_cause(error: UpstreamError) -> str:
+def _message_with_cause(error: UpstreamError) -> str:
     return f"{error} ({error.__cause__})" if error.__cause__ else error.message
 
 
 @asynccontextmanager
 async def open_upstream(
     options: UpstreamOptions, table: TokenTable, max_model_len: int | None
-) -> AsyncIterator[Upstream]:
-    async with aclosing(Link(options)) as link:
-        upstream = Upstream(link, options, table, max_model_len)
-        await _first_contact(upstream, options)
-        watching = asyncio.create_task(upstream.watch())
+) -> AsyncIterator[UpstreamBackend]:
+    async with aclosing(UpstreamClient(options)) as client:
+        backend = UpstreamBackend(client, options, table, max_model_len)
+        await _connect_when_loaded(backend, options)
+        monitoring = asyncio.create_task(backend.monitor_health())
         try:
-            yield upstream
+            yield backend
         finally:
-            watching.cancel()
-            await upstream.close()
+            monitoring.cancel()
+            await backend.close()
             with suppress(asyncio.CancelledError):
-                await watching
+                await monitoring
 
 
-async def _first_contact(upstream: Upstream, options: UpstreamOptions) -> None:
-    """An engine that says it is loading is waited for. One that says nothing may be a wrong address."""
-    deadline, told = time.monotonic() + options.timeout, False
+async def _connect_when_loaded(backend: UpstreamBackend, options: UpstreamOptions) -> None:
+    """Wait for an engine that answers that it is loading. With no answer, the address may be wrong."""
+    deadline = time.monotonic() + options.timeout
+    has_logged = False
     while True:
         try:
-            return await upstream.connect()
+            await backend.connect()
+            return
         except UpstreamError as error:
-            if not error.transient or error.__cause__ or time.monotonic() > deadline:
-                raise LoadError(f"can't use {options.root}: {_with_cause(error)}") from None
-            if not told:
+            is_loading = error.is_transient and not error.__cause__  # a network failure has a cause
+            if not is_loading or time.monotonic() > deadline:
+                raise LoadError(f"can't use {options.base_url}: {_message_with_cause(error)}") from None
+            if not has_logged:
                 log.info("Waiting: %s", error)
-            told = True
-        await asyncio.sleep(WATCH_SECONDS)
+                has_logged = True
+        await asyncio.sleep(HEALTH_CHECK_INTERVAL)

@@ -1,4 +1,7 @@
-"""What differs from one upstream engine to the next."""
+"""`Dialect`, the interface to one kind of upstream engine, and the helpers that its implementations share.
+
+`handshake.py` chooses the dialect, and `backend.py` runs jobs through it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -7,17 +10,20 @@ from typing import ClassVar
 from msgspec import Struct
 
 from streamsvc.backends.interface import Job, Output, Sampling
-from streamsvc.backends.upstream.link import Link
+from streamsvc.backends.upstream.http_client import UpstreamClient
 from streamsvc.protocol.constraint import TokenTable
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
-# Adds the data of one event to an output. With `finish` set, the job is over.
-Reader = Callable[[bytes, Output], None]
+# Parses the data of one server-sent event, and adds it to an output. It sets `finish` when the job is over.
+EventParser = Callable[[bytes, Output], None]
+
+# What an error message calls the features that need a grammar.
+GRAMMAR_FEATURES = "enforcing `tool_choice`, `strict` tools, `parallel_tool_calls` or `response_format`"
 
 
-class Card(Struct):
-    """An entry of `/v1/models`."""
+class ModelCard(Struct):
+    """An entry of the engine's `/v1/models`."""
 
     id: str
     owned_by: str = ""
@@ -28,44 +34,48 @@ class Dialect(ABC):
     name: ClassVar[str]
     generate_path: ClassVar[str]
     health_path: ClassVar[str] = "/health"
-    ends_with_done: ClassVar[bool] = True  # usage may follow the last token, up to a `[DONE]`
+    # Whether to read on after the last token: an event with the usage may follow, and then `[DONE]`.
+    has_trailing_events: ClassVar[bool] = True
 
-    def __init__(self, link: Link, card: Card, table: TokenTable) -> None:
-        self.link, self.card, self.table = link, card, table
-
-    @abstractmethod
-    async def learn(self) -> int | None:
-        """Read the engine's settings, and return its window."""
-
-    @abstractmethod
-    async def spell(self, ids: list[int]) -> str:
-        """By the engine's own vocabulary, control tokens included."""
+    def __init__(self, client: UpstreamClient, card: ModelCard, table: TokenTable) -> None:
+        self.client = client
+        self.card = card
+        self.table = table
 
     @abstractmethod
-    def body(self, job: Job) -> Json:
-        """Raises `RequestError` for a job that the engine would not run as it is asked to."""
+    async def load_settings(self) -> int | None:
+        """Read the engine's settings, and return the longest sequence that it takes, if it says."""
 
     @abstractmethod
-    def reader(self, job: Job) -> Reader: ...
+    async def detokenize(self, ids: list[int]) -> str:
+        """The text of these ids in the engine's own vocabulary, control tokens included."""
 
-    def refusal(self, what: str, way_out: str = "", param: str | None = None) -> RequestError:
-        problem = f"{what} is not supported with {self.name} as the engine{way_out and '; '}{way_out}"
+    @abstractmethod
+    def request_body(self, job: Job) -> Json:
+        """Raises `RequestError` if the job asks for something that the engine would not honour."""
+
+    @abstractmethod
+    def event_parser(self, job: Job) -> EventParser:
+        """A parser for one stream of this job. It may keep state from event to event."""
+
+    def unsupported(self, feature: str, *, advice: str = "", param: str | None = None) -> RequestError:
+        problem = f"{feature} is not supported with {self.name} as the engine"
+        if advice:
+            problem += f"; {advice}"
         return RequestError(problem, code="unsupported_parameter", param=param)
 
 
-GRAMMARS = "enforcing `tool_choice`, `strict` tools, `parallel_tool_calls` or `response_format`"
-
-
 def common_sampling(sampling: Sampling) -> Json:
-    """Every value is sent, since each engine has defaults of its own."""
+    """The settings that all engines name alike. Each is always sent, since engines' defaults differ."""
     return {
         "temperature": sampling.temperature,
-        "top_p": max(sampling.top_p, 1e-6),  # 0, which keeps one token, is refused by some
+        "top_p": max(sampling.top_p, 1e-6),  # some engines refuse 0. Either value keeps one token.
         "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
     }
 
 
-def likeliest(scored: Iterable[tuple[int, float]], job: Job) -> list[tuple[int, float]]:
-    return sorted(scored, key=lambda entry: -entry[1])[: job.top_logprobs]
+def likeliest(candidates: Iterable[tuple[int, float]], job: Job) -> list[tuple[int, float]]:
+    """As many of these (id, logprob) pairs as the job asked for, the likeliest first."""
+    return sorted(candidates, key=lambda pair: -pair[1])[: job.top_logprobs]

@@ -1,10 +1,9 @@
-"""llama.cpp's server, through `/completion`.
+"""The dialect of llama.cpp's server, through `/completion`.
 
-It sends no event for a token that ends inside a character. The next event has the text of both, but
-only its own id, so the lost ones are made up from that text.
+llama.cpp sends no event for a token that ends inside a UTF-8 character. The next event has the text of both
+tokens, but only its own id. The dropped ids are rebuilt here from that text.
 """
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,57 +11,67 @@ import msgspec
 from msgspec import Struct
 
 from streamsvc.backends.interface import Job, Output
-from streamsvc.backends.upstream.dialect import GRAMMARS, Dialect, Reader, common_sampling
-from streamsvc.backends.upstream.link import failure, reported
-from streamsvc.backends.upstream.llamacpp_schemas import passed_over
+from streamsvc.backends.upstream.dialect import GRAMMAR_FEATURES, Dialect, EventParser, common_sampling
+from streamsvc.backends.upstream.errors import translate_error, upstream_failed
+from streamsvc.backends.upstream.llamacpp_schemas import ignored_keywords
+from streamsvc.protocol.constraint import Constraint
 from streamsvc.protocol.request import Json
 
+_MAX_PIECE_BYTES = 32  # the longest token that is tried when ids are rebuilt from text
 
-class _Slot(Struct):
+
+class _SlotSettings(Struct):
     n_ctx: int
 
 
-class _Props(Struct):
-    default_generation_settings: _Slot
+class _LlamaCppProps(Struct):
+    default_generation_settings: _SlotSettings
 
 
-class _Progress(Struct):
+class _PromptProgress(Struct):
     cache: int = 0
 
 
-class _Chunk(Struct):
+class _LlamaCppChunk(Struct):
+    """An event of `/completion`. The response of `/detokenize` fits it too."""
+
     content: str = ""
     tokens: list[int] = []
     tokens_predicted: int = 0
     stop: bool = False
     stop_type: str = ""
-    prompt_progress: _Progress | None = None
+    prompt_progress: _PromptProgress | None = None
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_LlamaCppChunk).decode
 
 
-class LlamaCpp(Dialect):
-    name, generate_path, ends_with_done = "llama.cpp", "/completion", False
+class LlamaCppDialect(Dialect):
+    name = "llama.cpp"
+    generate_path = "/completion"
+    has_trailing_events = False
 
-    async def learn(self) -> int | None:
-        return (await self.link.fetch("/props", _Props)).default_generation_settings.n_ctx
+    async def load_settings(self) -> int | None:
+        props = await self.client.fetch("/props", _LlamaCppProps)
+        return props.default_generation_settings.n_ctx
 
-    async def spell(self, ids: list[int]) -> str:
-        return (await self.link.fetch("/detokenize", _Chunk, {"tokens": ids})).content
+    async def detokenize(self, ids: list[int]) -> str:
+        response = await self.client.fetch("/detokenize", _LlamaCppChunk, {"tokens": ids})
+        return response.content
 
-    def body(self, job: Job) -> Json:
+    def request_body(self, job: Job) -> Json:
         sampling = job.sampling
-        if job.top_logprobs is not None:  # those of lost tokens are lost too
-            raise self.refusal("`logprobs`", param="logprobs")
+        if job.top_logprobs is not None:  # the logprobs of dropped tokens can't be rebuilt
+            raise self.unsupported("`logprobs`", param="logprobs")
         if job.cache_salt:
-            raise self.refusal("`cache_salt`", param="cache_salt")
+            raise self.unsupported("`cache_salt`", param="cache_salt")
         body = common_sampling(sampling) | {
             "prompt": job.prompt,
             "stream": True,
             "return_tokens": True,
-            "return_progress": True,  # it has the cached count, which otherwise comes after the stop id
+            # Progress events have the count of cached tokens, which otherwise comes only after the stop id.
+            "return_progress": True,
             "response_fields": ["stop", "stop_type", "tokens_predicted"],
             "cache_prompt": True,
             "n_predict": job.max_tokens,
@@ -72,60 +81,77 @@ class LlamaCpp(Dialect):
             "repeat_penalty": sampling.repetition_penalty,
             "repeat_last_n": len(job.prompt) + job.max_tokens,
             "logit_bias": list(sampling.logit_bias.items()),
-            "seed": sampling.seed % (2**32 - 1),  # all ones would mean any
+            "seed": sampling.seed % (2**32 - 1),  # to llama.cpp, 2**32 - 1 means a random seed
         }
-        if not sampling.temperature:  # the quickest way to the likeliest token
+        if not sampling.temperature:  # this is llama.cpp's fastest way to decode greedily
             body |= {"samplers": ["penalties", "top_k"], "top_k": 1}
         if job.constraint:
-            # Never our grammar: some builds that lack llguidance exit when they see one.
-            if job.constraint.schema is None:
-                raise self.refusal(GRAMMARS, "it can do `response_format` alone, without tools or thinking")
-            schema = msgspec.json.decode(job.constraint.schema)
-            if keyword := next(passed_over(schema), None):
-                raise self.refusal(f"this use of `{keyword[:40]}` in a schema", param="response_format")
-            body["json_schema"] = schema
+            body["json_schema"] = self._enforceable_schema(job.constraint)
         return body
 
-    def reader(self, job: Job) -> Reader:
-        seen = 0
+    def event_parser(self, job: Job) -> EventParser:
+        tokens_seen = 0
 
-        def read(data: bytes, output: Output) -> None:
-            nonlocal seen
-            chunk = _decode(data)
+        def parse_event(data: bytes, output: Output) -> None:
+            nonlocal tokens_seen
+            chunk = _decode_chunk(data)
             if chunk.error is not None:
-                raise reported(chunk.error)
-            if chunk.prompt_progress:  # its other fields are stale
+                raise translate_error(chunk.error)
+            if chunk.prompt_progress:  # the other fields of a progress event are stale
                 output.cached_tokens = chunk.prompt_progress.cache
                 return
-            seen += len(chunk.tokens)
-            lost = chunk.tokens_predicted > seen
-            output.token_ids += self._with_lost(chunk) if lost else chunk.tokens
-            if lost or output.generated is not None:
-                output.generated = seen = chunk.tokens_predicted
+
+            tokens_seen += len(chunk.tokens)
+            dropped_ids = chunk.tokens_predicted > tokens_seen
+            output.token_ids += self._rebuild_ids(chunk) if dropped_ids else chunk.tokens
+            if dropped_ids or output.generated is not None:
+                tokens_seen = chunk.tokens_predicted
+                output.generated = chunk.tokens_predicted
+
             if chunk.stop and chunk.stop_type not in ("eos", "limit"):
-                raise failure(f"ended the request ({chunk.stop_type[:40]})")
-            if chunk.stop or not job.stop_ids.isdisjoint(chunk.tokens):  # it takes no stop ids: we hang up
+                raise upstream_failed(f"ended the request ({chunk.stop_type[:40]})")
+            # llama.cpp takes no stop ids. We finish at one ourselves, and close the connection.
+            if chunk.stop or not job.stop_ids.isdisjoint(chunk.tokens):
                 output.finish = "length" if chunk.stop_type == "limit" else "stop"
 
-        return read
+        return parse_event
 
-    def _with_lost(self, chunk: _Chunk) -> list[int]:
-        text, pieces = chunk.content.encode(), self.table.pieces
-        last = b"".join(pieces[id] for id in chunk.tokens if id < len(pieces))
-        if text.endswith(last) or chunk.tokens[0] in self.table.control_ids:
-            return [*self._ids_of(text.removesuffix(last)), *chunk.tokens]
-        return list(self._ids_of(text))  # it has replaced bytes that were no character
+    def _enforceable_schema(self, constraint: Constraint) -> Any:
+        """Our Lark grammar is never sent, since some builds that lack llguidance exit when they see one."""
+        if constraint.schema is None:
+            advice = "it can do `response_format` alone, without tools or thinking"
+            raise self.unsupported(GRAMMAR_FEATURES, advice=advice)
+        schema = msgspec.json.decode(constraint.schema)
+        if keyword := next(ignored_keywords(schema), None):
+            raise self.unsupported(f"this use of `{keyword[:40]}` in a schema", param="response_format")
+        return schema
 
-    def _ids_of(self, text: bytes) -> Iterator[int]:
-        """Ordinary tokens alone, whatever the text spells."""
+    def _rebuild_ids(self, chunk: _LlamaCppChunk) -> list[int]:
+        """Ids for all of a chunk's text: those of the dropped tokens, and then the chunk's own."""
+        text = chunk.content.encode()
+        pieces = self.table.pieces
+        own_text = b"".join(pieces[id] for id in chunk.tokens if id < len(pieces))
+        if text.endswith(own_text) or chunk.tokens[0] in self.table.control_ids:
+            return self._tokenize(text.removesuffix(own_text)) + chunk.tokens
+        return self._tokenize(text)  # llama.cpp has replaced bytes that were not valid UTF-8
+
+    def _tokenize(self, text: bytes) -> list[int]:
+        """Split text by longest match. No control id results, even if the text spells a control token."""
+        ids = []
         while text:
-            starts = (text[:end] for end in range(min(len(text), 32), 0, -1))
-            if not (piece := next(filter(self._ordinary.__contains__, starts), None)):
-                raise failure("sent text that this vocabulary can't spell")
-            yield self._ordinary[piece]
+            piece = self._longest_piece(text)
+            ids.append(self._ordinary_ids[piece])
             text = text.removeprefix(piece)
+        return ids
+
+    def _longest_piece(self, text: bytes) -> bytes:
+        for length in range(min(len(text), _MAX_PIECE_BYTES), 0, -1):
+            if text[:length] in self._ordinary_ids:
+                return text[:length]
+        raise upstream_failed("sent text that this vocabulary can't spell")
 
     @cached_property
-    def _ordinary(self) -> dict[bytes, int]:
-        control = {*self.table.control_ids, *self.table.stop_ids}
-        return {piece: id for id, piece in enumerate(self.table.pieces) if id not in control}
+    def _ordinary_ids(self) -> dict[bytes, int]:
+        """The id of each token that is not a control token, by its bytes."""
+        control_ids = {*self.table.control_ids, *self.table.stop_ids}
+        return {piece: id for id, piece in enumerate(self.table.pieces) if id not in control_ids}

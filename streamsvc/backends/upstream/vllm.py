@@ -1,61 +1,63 @@
-"""vLLM, through `/v1/completions`, which takes and returns ids and is always on."""
+"""The dialect of vLLM, through `/v1/completions`, which takes and returns ids and needs no flag to enable."""
 
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from streamsvc.backends.interface import Finish, Job, Output, Scored
-from streamsvc.backends.upstream.dialect import Dialect, Reader, common_sampling, likeliest
-from streamsvc.backends.upstream.link import failure, reported
+from streamsvc.backends.interface import Finish, Job, Output, PositionLogprobs
+from streamsvc.backends.upstream.dialect import Dialect, EventParser, common_sampling, likeliest
+from streamsvc.backends.upstream.errors import translate_error, upstream_failed
 from streamsvc.protocol.request import Json
 
+_FINISH_REASONS: dict[str, Finish] = {"stop": "stop", "length": "length", "repetition": "length"}
 
-class _Logprobs(Struct):
+
+class _VllmLogprobs(Struct):
     token_logprobs: list[float]
-    top_logprobs: list[dict[str, float] | None]  # by "token_id:N"
+    top_logprobs: list[dict[str, float] | None]  # the keys are "token_id:N"
 
 
-class _Choice(Struct):
+class _VllmChoice(Struct):
     token_ids: list[int] | None = None
     finish_reason: str | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: _VllmLogprobs | None = None
 
 
-class _Details(Struct):
+class _VllmPromptDetails(Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(Struct):
-    prompt_tokens_details: _Details | None = None
+class _VllmUsage(Struct):
+    prompt_tokens_details: _VllmPromptDetails | None = None
 
 
-class _Chunk(Struct):
-    choices: list[_Choice] = []
-    usage: _Usage | None = None
+class _VllmChunk(Struct):
+    choices: list[_VllmChoice] = []
+    usage: _VllmUsage | None = None
     error: Any = None
 
 
-class _Spelling(Struct):
+class _VllmDetokenized(Struct):
     prompt: str
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
-_FINISHES: dict[str, Finish] = {"stop": "stop", "length": "length", "repetition": "length"}
+_decode_chunk = msgspec.json.Decoder(_VllmChunk).decode
 
 
-class Vllm(Dialect):
-    name, generate_path = "vLLM", "/v1/completions"
+class VllmDialect(Dialect):
+    name = "vLLM"
+    generate_path = "/v1/completions"
 
-    async def learn(self) -> int | None:
+    async def load_settings(self) -> int | None:
         return self.card.max_model_len
 
-    async def spell(self, ids: list[int]) -> str:
-        return (
-            await self.link.fetch("/detokenize", _Spelling, {"model": self.card.id, "tokens": ids})
-        ).prompt
+    async def detokenize(self, ids: list[int]) -> str:
+        body = {"model": self.card.id, "tokens": ids}
+        response = await self.client.fetch("/detokenize", _VllmDetokenized, body)
+        return response.prompt
 
-    def body(self, job: Job) -> Json:
+    def request_body(self, job: Job) -> Json:
         sampling = job.sampling
         body = common_sampling(sampling) | {
             "model": self.card.id,
@@ -71,7 +73,7 @@ class Vllm(Dialect):
         }
         if sampling.logit_bias:
             body["logit_bias"] = sampling.logit_bias
-        if sampling.seeded:  # any seed takes its batch off vLLM's fastest sampler
+        if sampling.seeded:  # only if asked for: one seed takes a whole batch off vLLM's fastest sampler
             body["seed"] = sampling.seed
         if job.cache_salt:
             body["cache_salt"] = job.cache_salt
@@ -81,30 +83,34 @@ class Vllm(Dialect):
             body |= {"logprobs": job.top_logprobs, "return_tokens_as_token_ids": True}
         return body
 
-    def reader(self, job: Job) -> Reader:
-        def read(data: bytes, output: Output) -> None:
-            chunk = _decode(data)
+    def event_parser(self, job: Job) -> EventParser:
+        def parse_event(data: bytes, output: Output) -> None:
+            chunk = _decode_chunk(data)
             if chunk.error is not None:
-                raise reported(chunk.error)
+                raise translate_error(chunk.error)
             for choice in chunk.choices:
-                if choice.token_ids is None:
-                    raise failure("sent no token ids: this vLLM doesn't know `return_token_ids`")
-                if choice.logprobs:
-                    output.logprobs += _scored(choice.token_ids, choice.logprobs, job)
-                output.token_ids += choice.token_ids
-                if reason := choice.finish_reason:
-                    if reason not in _FINISHES:
-                        raise failure(f"ended the request ({reason[:40]})")
-                    output.finish = _FINISHES[reason]
+                _add_choice(choice, output, job)
             if chunk.usage and chunk.usage.prompt_tokens_details:
                 output.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens or 0
 
-        return read
+        return parse_event
 
 
-def _scored(ids: list[int], logprobs: _Logprobs, job: Job) -> list[Scored]:
-    def rivals(top: dict[str, float] | None) -> Scored:
-        return likeliest(((int(name.removeprefix("token_id:")), p) for name, p in (top or {}).items()), job)
+def _add_choice(choice: _VllmChoice, output: Output, job: Job) -> None:
+    if choice.token_ids is None:
+        raise upstream_failed("sent no token ids: this vLLM doesn't know `return_token_ids`")
+    if choice.logprobs:
+        output.logprobs += _parse_logprobs(choice.token_ids, choice.logprobs, job)
+    output.token_ids += choice.token_ids
+    if reason := choice.finish_reason:
+        if reason not in _FINISH_REASONS:
+            raise upstream_failed(f"ended the request ({reason[:40]})")
+        output.finish = _FINISH_REASONS[reason]
 
-    rows = zip(ids, logprobs.token_logprobs, logprobs.top_logprobs, strict=True)
-    return [[(id, logprob), *rivals(top)] for id, logprob, top in rows]
+
+def _parse_logprobs(ids: list[int], logprobs: _VllmLogprobs, job: Job) -> list[PositionLogprobs]:
+    positions = []
+    for id, logprob, top in zip(ids, logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
+        candidates = [(int(key.removeprefix("token_id:")), value) for key, value in (top or {}).items()]
+        positions.append([(id, logprob), *likeliest(candidates, job)])
+    return positions

@@ -1,1 +1,4 @@
-"""The fallback path: transformers' own model code, under our scheduler, sampler and grammars."""
+"""The fallback path: transformers' own model code, under our scheduler, sampler and grammars.
+
+It serves the checkpoints that `engine/models/` doesn't cover. Start with `startup.py`.
+"""

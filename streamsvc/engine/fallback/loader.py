@@ -1,4 +1,8 @@
-"""Loads a checkpoint through transformers, and refuses what that would pass over in silence."""
+"""Loads a checkpoint through transformers, for `startup.py`.
+
+transformers loads some broken checkpoints without complaint, such as one that lacks a tensor. Those are
+refused here. Whatever transformers itself raises becomes a `LoadError`.
+"""
 
 import os
 import textwrap
@@ -18,10 +22,12 @@ from streamsvc.engine.loading.config_file import USE_UPSTREAM, has_own_code, rea
 from streamsvc.engine.loading.progress import Report
 from streamsvc.protocol.errors import LoadError
 
-# transformers computes on these with kernels that it fetches from the hub, or else widens them on loading.
-_WIDENED = ("fp8", "mxfp4")
+# To compute on weights of these methods, transformers needs kernels that it fetches from the hub. Without
+# those, the weights are dequantised on loading.
+_METHODS_NEEDING_HUB_KERNELS = ("fp8", "mxfp4")
 
-_AUTO_CLASSES = {
+# Some multimodal models have no class for their text side. Their whole model takes text alone too.
+_CONFIGS_BY_AUTO_CLASS = {
     AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForImageTextToText: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
 }
@@ -38,91 +44,109 @@ def check_known_to_transformers(folder: Path, *, trust_remote_code: bool) -> Non
 
 
 class TransformersLoader:
+    """The constructor reads the config, and `load` reads the weights."""
+
     def __init__(self, folder: Path, *, trust_remote_code: bool) -> None:
-        self._folder, self._trusted = folder, trust_remote_code
-        self._name = "this checkpoint"
+        self._folder = folder
+        self._trust_remote_code = trust_remote_code
+        self._description = "this checkpoint"  # for error messages
         transformers.logging.disable_progress_bar()
         if not trust_remote_code:
-            os.environ["USE_HUB_KERNELS"] = "NO"  # they are remote code too
-        with self.refusing():
+            os.environ["USE_HUB_KERNELS"] = "NO"  # kernels from the hub are remote code too
+        with self.as_load_errors():
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 folder, trust_remote_code=trust_remote_code
             )
             self.text_config = self.config.get_text_config(decoder=True)
-            self._quantization: dict[str, Any] = dict(self._option("quantization_config") or {})
-        if not trust_remote_code:  # a config can name a repository of kernels in these
-            self.config._attn_implementation = self.config._experts_implementation = None
-        self._method = self._quantization.get("quant_method")
+            self._quantization: dict[str, Any] = dict(self._config_value("quantization_config") or {})
+        if not trust_remote_code:  # in these two, a config could name a repository of kernels
+            self.config._attn_implementation = None
+            self.config._experts_implementation = None
+
+        self._quant_method = self._quantization.get("quant_method")
         if self._quantization:
-            self._name = f"this checkpoint, which is quantised with {self._method or 'an unnamed method'}"
+            self._description += f", which is quantised with {self._quant_method or 'an unnamed method'}"
             # transformers would read the packed weights of an unknown method as plain ones.
-            if self._method not in [*AUTO_QUANTIZER_MAPPING, "bitsandbytes"]:
-                raise self.refusal("it doesn't know the method")
+            if self._quant_method not in [*AUTO_QUANTIZER_MAPPING, "bitsandbytes"]:
+                raise self.load_error("it doesn't know the method")
 
     @property
-    def dtype(self) -> str:
-        return str(self._option("dtype") or ("bfloat16" if self._method else "float32")).removeprefix(
-            "torch."
-        )
+    def stored_dtype(self) -> str:
+        default = "bfloat16" if self._quant_method else "float32"
+        return str(self._config_value("dtype") or default).removeprefix("torch.")
 
     def load(self, device: torch.device, dtype: torch.dtype, report: Report) -> torch.nn.Module:
-        if self._method in _WIDENED and not (self._trusted and device.type == "cuda"):
-            self.config.quantization_config = self._quantization | {"dequantize": True}
-            hint = " --trust-remote-code lets transformers fetch kernels for them." * (device.type == "cuda")
-            report(Progress(f"The {self._method} weights are dequantised, and take more memory.{hint}"))
-        placed = is_accelerate_available()  # without it, the weights go by way of the host's memory
-        with self.refusing():
-            model, found = self._auto_class().from_pretrained(
+        self._dequantise_if_needed(device, report)
+        # Without accelerate, the weights are loaded into the host's memory and moved from there.
+        loads_onto_device = is_accelerate_available()
+        with self.as_load_errors():
+            module: torch.nn.Module
+            module, loading_info = self._pick_auto_class().from_pretrained(
                 self._folder,
                 config=self.config,
                 dtype=dtype,
-                device_map=device if placed else None,
-                trust_remote_code=self._trusted,
-                use_safetensors=True,  # a pickle is code
-                ignore_mismatched_sizes=True,  # they are refused below, by name
+                device_map=device if loads_onto_device else None,
+                trust_remote_code=self._trust_remote_code,
+                use_safetensors=True,  # loading a pickle can run code
+                ignore_mismatched_sizes=True,  # `_check_tensors` refuses them, with the tensor's name
                 output_loading_info=True,
             )
-            loaded: torch.nn.Module = model if placed else model.to(device)
-        # transformers fills the first two kinds with random numbers.
-        if missing := found["missing_keys"]:
-            raise self.refusal(f"it lacks the tensor {min(missing)}", upstream=bool(self._method))
-        if mismatched := found["mismatched_keys"]:
-            name, stored, implied = min(mismatched)
-            reason = f"{name} has the shape {list(stored)}; the config implies {list(implied)}"
-            raise self.refusal(reason, upstream=bool(self._method))
-        if unused := found["unexpected_keys"]:
-            if self._method and (scales := [name for name in unused if "scale" in name]):
-                raise self.refusal(f"it would ignore the tensor {min(scales)}")
-            report(
-                Progress(f"{len(unused)} of the checkpoint's tensors are unused, such as {min(unused)}", True)
-            )
-        return loaded.eval().requires_grad_(False)
+            if not loads_onto_device:
+                module = module.to(device)
+        self._check_tensors(loading_info, report)
+        return module.eval().requires_grad_(False)
 
-    def refusal(self, reason: str, *, upstream: bool = True) -> LoadError:
-        advice = f" {USE_UPSTREAM}" if upstream else ""
-        return LoadError(f"transformers can't run {self._name}: {reason.rstrip('.')}.{advice}")
+    def load_error(self, reason: str, *, suggest_upstream: bool = True) -> LoadError:
+        advice = f" {USE_UPSTREAM}" if suggest_upstream else ""
+        return LoadError(f"transformers can't run {self._description}: {reason.rstrip('.')}.{advice}")
 
     @contextmanager
-    def refusing(self) -> Iterator[None]:
+    def as_load_errors(self) -> Iterator[None]:
+        """Turn the block's exceptions into `LoadError`. transformers has no one type for its failures."""
         try:
             yield
         except (LoadError, torch.OutOfMemoryError):
             raise
-        except Exception as error:  # transformers has no one type for what it can't load or run
-            if not self._trusted and "trust_remote_code" in str(error):
+        except Exception as error:
+            if not self._trust_remote_code and "trust_remote_code" in str(error):
                 raise LoadError("to run the checkpoint's own code, pass --trust-remote-code") from None
             reason = textwrap.shorten(f"{type(error).__name__}: {error}", 400, placeholder="…")
-            raise self.refusal(reason) from None
+            raise self.load_error(reason) from None
 
-    def _option(self, name: str) -> Any:
+    def _config_value(self, name: str) -> Any:
         return getattr(self.config, name, None) or getattr(self.text_config, name, None)
 
-    def _auto_class(self) -> Any:
-        """Some multimodal models have no class for their text side. The whole model takes text alone too."""
-        own = [
-            auto for auto in _AUTO_CLASSES if auto.__name__ in (getattr(self.config, "auto_map", None) or ())
-        ]
-        known = [auto for auto, configs in _AUTO_CLASSES.items() if type(self.config) in configs]
-        if not own and not known:
+    def _dequantise_if_needed(self, device: torch.device, report: Report) -> None:
+        can_use_hub_kernels = self._trust_remote_code and device.type == "cuda"
+        if self._quant_method not in _METHODS_NEEDING_HUB_KERNELS or can_use_hub_kernels:
+            return
+        self.config.quantization_config = self._quantization | {"dequantize": True}
+        text = f"The {self._quant_method} weights are dequantised, and take more memory."
+        if device.type == "cuda":
+            text += " --trust-remote-code lets transformers fetch kernels for them."
+        report(Progress(text))
+
+    def _pick_auto_class(self) -> Any:
+        auto_map = getattr(self.config, "auto_map", None) or ()
+        with_remote_code = [auto for auto in _CONFIGS_BY_AUTO_CLASS if auto.__name__ in auto_map]
+        built_in = [auto for auto, configs in _CONFIGS_BY_AUTO_CLASS.items() if type(self.config) in configs]
+        candidates = with_remote_code + built_in if self._trust_remote_code else built_in + with_remote_code
+        if not candidates:
             raise LoadError(f"model_type {self.config.model_type!r} is not a causal language model")
-        return (own + known if self._trusted else known + own)[0]
+        return candidates[0]
+
+    def _check_tensors(self, loading_info: dict[str, Any], report: Report) -> None:
+        """Refuse a missing or misshapen tensor, which transformers has filled with random numbers."""
+        is_quantised = bool(self._quant_method)
+        if missing := loading_info["missing_keys"]:
+            raise self.load_error(f"it lacks the tensor {min(missing)}", suggest_upstream=is_quantised)
+        if mismatched := loading_info["mismatched_keys"]:
+            name, stored_shape, implied_shape = min(mismatched)
+            reason = f"{name} has the shape {list(stored_shape)}; the config implies {list(implied_shape)}"
+            raise self.load_error(reason, suggest_upstream=is_quantised)
+        if unused := loading_info["unexpected_keys"]:
+            unused_scales = [name for name in unused if "scale" in name]
+            if is_quantised and unused_scales:
+                raise self.load_error(f"it would ignore the tensor {min(unused_scales)}")
+            text = f"{len(unused)} of the checkpoint's tensors are unused, such as {min(unused)}"
+            report(Progress(text, warning=True))

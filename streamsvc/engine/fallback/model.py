@@ -1,6 +1,7 @@
-"""Runs one sequence at a time through a transformers model, with a cache of that sequence's own.
+"""Runs one sequence at a time through a transformers model, for `runner.py` and `probe.py`.
 
-Sequences never share a row: a recurrent or convolutional layer would carry one into the next.
+Each sequence has its own cache. Sequences are never packed into one row, since a recurrent or convolutional
+layer would carry its state from one into the next.
 """
 
 import inspect
@@ -13,55 +14,76 @@ from transformers import PreTrainedConfig
 
 from streamsvc.engine.running.transfer import upload
 
-# A model returns its cache under the name that it takes it by, which varies with model and release.
+# A model returns its cache under the name of the argument that takes it, which varies by model and release.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
-class SequenceCache:
-    """What a model remembers of a sequence's first `length` tokens."""
+class SequenceState:
+    """The model's cache of a sequence's first `length` tokens."""
 
     length: int = 0
-    cache: dict[str, Any] = field(default_factory=dict)  # as a keyword argument
-
-
-def _rope(config: PreTrainedConfig) -> dict[str, Any]:
-    return getattr(config, "rope_parameters", None) or {}
+    cache_kwargs: dict[str, Any] = field(default_factory=dict)  # the cache under its name, if there is one
 
 
 def max_positions(config: PreTrainedConfig) -> int | None:
-    """None for a model that states no limit, as recurrent ones don't."""
+    """The longest sequence that a model is meant for. None if it states no limit, as a recurrent one may."""
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not isinstance(stated, int) or stated <= 0:
         return None
-    rope = _rope(config)
+    rope = _rope_parameters(config)
     if rope.get("rope_type") == "yarn":  # model cards add YaRN without raising max_position_embeddings
         original = rope.get("original_max_position_embeddings") or stated
-        return max(stated, int((rope.get("factor") or 1) * original))
+        factor = rope.get("factor") or 1
+        return max(stated, int(factor * original))
     return stated
 
 
 class TransformersModel:
     def __init__(self, module: torch.nn.Module, config: PreTrainedConfig, device: torch.device) -> None:
-        self.device, self._module = device, module
-        self._takes = inspect.signature(module.forward).parameters
-        # LongRoPE changes every position's frequencies at this length, which outdates the cached keys.
-        rope = _rope(config)
-        self._switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        self.module = module
+        self.device = device
+        self._forward_parameters = inspect.signature(module.forward).parameters
+        # Once a sequence grows past this length, LongRoPE changes the frequencies of every position.
+        self._longrope_length = 0
+        rope = _rope_parameters(config)
+        if rope.get("rope_type") == "longrope":
+            self._longrope_length = rope["original_max_position_embeddings"]
 
     @torch.inference_mode()
-    def advance(self, state: SequenceCache, tokens: list[int], end: int) -> Tensor:
-        """Bring `state` up to `tokens[:end]`, and return the `[V]` float32 logits that follow."""
-        if state.length <= self._switch < end:
-            state.length, state.cache = 0, {}
-        ids = upload([tokens[state.length : end]], torch.int64, device=self.device)
-        optional = {
-            "position_ids": torch.arange(state.length, end, device=self.device)[None],
-            "logits_to_keep": 1,
-        }
-        taken = {name: value for name, value in optional.items() if name in self._takes}
-        output = self._module(input_ids=ids, use_cache=True, return_dict=True, **taken, **state.cache)
-        state.cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        state.length = end if state.cache else 0
+    def advance(self, state: SequenceState, tokens: list[int], end: int) -> Tensor:
+        """Bring `state` up to `tokens[:end]`, and return the `[V]` float32 logits of the next token."""
+        if state.length <= self._longrope_length < end:  # the cached keys have the old frequencies
+            state.length = 0
+            state.cache_kwargs = {}
+        output = self.module(
+            input_ids=upload([tokens[state.length : end]], torch.int64, device=self.device),
+            use_cache=True,
+            return_dict=True,
+            **self._optional_kwargs(state.length, end),
+            **state.cache_kwargs,
+        )
+        state.cache_kwargs = _cache_kwargs(output)
+        state.length = end if state.cache_kwargs else 0
         logits: Tensor = output["logits"][0, -1].to(torch.float32, copy=True)
         return logits
+
+    def _optional_kwargs(self, start: int, end: int) -> dict[str, Any]:
+        """The arguments that only some models take."""
+        kwargs: dict[str, Any] = {}
+        if "position_ids" in self._forward_parameters:
+            kwargs["position_ids"] = torch.arange(start, end, device=self.device)[None]
+        if "logits_to_keep" in self._forward_parameters:
+            kwargs["logits_to_keep"] = 1
+        return kwargs
+
+
+def _cache_kwargs(output: dict[str, Any]) -> dict[str, Any]:
+    for name in _CACHE_NAMES:
+        if name in output:
+            return {name: output[name]}
+    return {}
+
+
+def _rope_parameters(config: PreTrainedConfig) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or {}

@@ -1,86 +1,129 @@
-"""Learns how a model treats its cache by running it, since no config says."""
+"""Runs a few tokens through a model at start-up, to learn how it treats its cache and how large that grows.
+
+No config says these things. `startup.py` uses them to refuse a model or warn of it, and to size the cache.
+"""
 
 import random
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from streamsvc.engine.fallback.model import SequenceCache, TransformersModel
+from streamsvc.engine.fallback.model import SequenceState, TransformersModel
 
-# The logits' error as a share of their spread. A false alarm costs only the chunking of prompts.
+# The largest RMS difference at which logits count as equal, as a share of their standard deviation. It can
+# be strict, since a false alarm costs only the chunking of prompts.
 _TOLERANCE = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.1}
-_SHORT, _LONG = 4, 6  # tokens. The last chunk is brief, so that what came before it matters.
+
+# The two lengths at which a model is probed. They are close, so that the logits after the longer one still
+# depend on the tokens that were cached at the shorter one.
+_SHORT_LENGTH = 4
+_LONG_LENGTH = 6
 
 
-class Traits(NamedTuple):
+class ModelTraits(NamedTuple):
     vocab_size: int
-    cached: bool  # if not, each token runs the whole sequence again
-    isolated: bool  # it keeps nothing of a sequence outside of the cache
-    chunked: bool  # several tokens may follow a cache
+    returns_cache: bool  # if not, each new token runs the whole sequence again
+    isolates_sequences: bool  # the model keeps nothing of a sequence outside of its cache
+    supports_chunks: bool  # several tokens at once may follow a cache
 
 
-class Footprint(NamedTuple):
-    """A cache takes at most `request_bytes`, and `token_bytes` for each token."""
+class CacheFootprint(NamedTuple):
+    """A sequence's cache takes at most `request_bytes`, plus `token_bytes` for each of its tokens."""
 
     request_bytes: int
     token_bytes: int
 
 
-def find_traits(model: TransformersModel, dtype: torch.dtype, vocab_size: int) -> Traits:
-    choose = random.Random(0).choices
-    tokens, others = choose(range(vocab_size), k=_LONG), choose(range(vocab_size), k=_SHORT)
+class _CachePart(NamedTuple):
+    """One layer of a cache, or what the cache stores beside its layers."""
 
-    def after_cache(end: int, *, interrupted: bool = False) -> Tensor:
-        model.advance(state := SequenceCache(), tokens, _SHORT)
-        if interrupted:
-            model.advance(SequenceCache(), others, _SHORT)
+    bytes: int
+    sliding_window: int | None
+
+
+def probe_traits(model: TransformersModel, dtype: torch.dtype, vocab_size: int) -> ModelTraits:
+    rng = random.Random(0)
+    tokens = rng.choices(range(vocab_size), k=_LONG_LENGTH)
+    other_tokens = rng.choices(range(vocab_size), k=_SHORT_LENGTH)
+
+    def logits_in_two_passes(end: int, *, other_sequence_between: bool = False) -> Tensor:
+        state = SequenceState()
+        model.advance(state, tokens, _SHORT_LENGTH)
+        if other_sequence_between:
+            model.advance(SequenceState(), other_tokens, _SHORT_LENGTH)
         return model.advance(state, tokens, end)
 
-    def close(logits: Tensor, expected: Tensor) -> bool:
-        return bool((logits - expected).square().mean().sqrt() <= _TOLERANCE[dtype] * expected.std())
-
-    whole = model.advance(state := SequenceCache(), tokens, _LONG)
-    if whole.isnan().any():
+    one_pass_state = SequenceState()
+    one_pass_logits = model.advance(one_pass_state, tokens, _LONG_LENGTH)
+    if one_pass_logits.isnan().any():
         raise ValueError(f"its logits are not numbers in {dtype}; try another --dtype")
-    isolated = close(after_cache(_SHORT + 1, interrupted=True), after_cache(_SHORT + 1))
+    returns_cache = bool(one_pass_state.cache_kwargs)
+
+    interrupted = logits_in_two_passes(_SHORT_LENGTH + 1, other_sequence_between=True)
+    uninterrupted = logits_in_two_passes(_SHORT_LENGTH + 1)
+    isolates_sequences = _are_close(interrupted, uninterrupted, dtype)
+
     try:
-        chunked = bool(state.cache) and close(after_cache(_LONG), whole)
-    except (RuntimeError, ValueError, AssertionError):  # its code takes one token after a cache for granted
-        chunked = False
-    return Traits(len(whole), bool(state.cache), isolated, chunked)
+        supports_chunks = returns_cache and _are_close(
+            logits_in_two_passes(_LONG_LENGTH), one_pass_logits, dtype
+        )
+    except (RuntimeError, ValueError, AssertionError):  # its code assumes that one token follows a cache
+        supports_chunks = False
+
+    return ModelTraits(
+        vocab_size=len(one_pass_logits),
+        returns_cache=returns_cache,
+        isolates_sequences=isolates_sequences,
+        supports_chunks=supports_chunks,
+    )
 
 
-def find_footprint(model: TransformersModel, window: int) -> Footprint:
-    """From each layer's size at two lengths. Recurrent states and sliding windows stop growing."""
-    request_bytes = token_bytes = 0
-    for (short, sliding), (long, _) in zip(_layers(model, _SHORT), _layers(model, _LONG), strict=True):
-        growth = -(-(long - short) // (_LONG - _SHORT))
-        request_bytes += max(short - growth * _SHORT, 0)
-        if sliding and sliding < window:
-            request_bytes += growth * sliding
+def _are_close(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    rms_error = (logits - expected).square().mean().sqrt()
+    return bool(rms_error <= _TOLERANCE[dtype] * expected.std())
+
+
+def measure_footprint(model: TransformersModel, max_len: int) -> CacheFootprint:
+    """Extrapolate from each layer's size at two lengths.
+
+    A recurrent state doesn't grow, and a sliding window stops growing, so both count for the request.
+    """
+    request_bytes = 0
+    token_bytes = 0
+    short_parts = _measure_parts(model, _SHORT_LENGTH)
+    long_parts = _measure_parts(model, _LONG_LENGTH)
+    for short, long in zip(short_parts, long_parts, strict=True):
+        bytes_per_token = -(-(long.bytes - short.bytes) // (_LONG_LENGTH - _SHORT_LENGTH))
+        request_bytes += max(short.bytes - bytes_per_token * _SHORT_LENGTH, 0)
+        if short.sliding_window and short.sliding_window < max_len:
+            request_bytes += bytes_per_token * short.sliding_window
         else:
-            token_bytes += growth
-    return Footprint(request_bytes, token_bytes)
+            token_bytes += bytes_per_token
+    return CacheFootprint(request_bytes=request_bytes, token_bytes=token_bytes)
 
 
-def _layers(model: TransformersModel, length: int) -> Iterator[tuple[int, int | None]]:
-    """The bytes and the sliding window of each part of a cache."""
-    model.advance(state := SequenceCache(), [0] * length, length)
-    seen: set[int] = set()
-    for cache in state.cache.values():
+def _measure_parts(model: TransformersModel, length: int) -> list[_CachePart]:
+    """The parts of the cache of a sequence of this length."""
+    state = SequenceState()
+    model.advance(state, [0] * length, length)
+    counted_ids: set[int] = set()
+    parts = []
+    for cache in state.cache_kwargs.values():
         for part in [*getattr(cache, "layers", ()), cache]:
-            yield _bytes(part, seen), getattr(part, "sliding_window", None)
+            size = _tensor_bytes(part, counted_ids)
+            parts.append(_CachePart(bytes=size, sliding_window=getattr(part, "sliding_window", None)))
+    return parts
 
 
-def _bytes(value: object, seen: set[int]) -> int:
-    if id(value) in seen or isinstance(value, type | torch.nn.Module):
+def _tensor_bytes(value: object, counted_ids: set[int]) -> int:
+    """The size of all tensors that can be reached from `value`, except weights and those already counted."""
+    if id(value) in counted_ids or isinstance(value, type | torch.nn.Module):
         return 0
-    seen.add(id(value))
+    counted_ids.add(id(value))
     if isinstance(value, Tensor):
         return value.nbytes
     if isinstance(value, list | tuple):
-        return sum(_bytes(item, seen) for item in value)
+        return sum(_tensor_bytes(item, counted_ids) for item in value)
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return sum(_bytes(item, seen) for item in fields.values())
+    return sum(_tensor_bytes(item, counted_ids) for item in fields.values())

@@ -1,7 +1,9 @@
-"""Launches a plan as one forward pass for each sequence, and samples for all of them together.
+"""The fallback path's `Runner`: one forward pass for each sequence, and then one sampling for all of them.
 
-It reads tokens from the sequences, so each step must be read before the next is launched. Pages only
-count memory here: a cache hangs on its sequence, and goes when the scheduler takes the pages back.
+It takes its input tokens from the sequences, so each step must be applied before the next is launched.
+
+The scheduler's pages only account for memory here. A sequence's real cache is its `runner_state`, which the
+scheduler drops when it takes back the pages.
 """
 
 from functools import partial
@@ -9,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from streamsvc.engine.fallback.model import SequenceCache, TransformersModel
-from streamsvc.engine.fallback.probe import Traits
+from streamsvc.engine.fallback.model import SequenceState, TransformersModel
+from streamsvc.engine.fallback.probe import ModelTraits
 from streamsvc.engine.loading.cache_size import Capacity
 from streamsvc.engine.running.cpu_sampling import SamplingStages
 from streamsvc.engine.running.interface import LaunchSampling, PendingTokens
@@ -26,52 +28,61 @@ class FallbackRunner:
     shares_pages = False
 
     def __init__(
-        self, model: TransformersModel, traits: Traits, capacity: Capacity, listener: CompileListener
+        self, model: TransformersModel, traits: ModelTraits, capacity: Capacity, listener: CompileListener
     ) -> None:
         self.model = model
         self.traits = traits
         self.capacity = capacity
         self.vocab_size = traits.vocab_size
         self._sampler = Sampler(capacity.max_running, traits.vocab_size, model.device)
-        # The reference sorts the vocabulary, which is little beside an eager pass on CUDA, but not on a CPU.
-        self._sample = self._sample_with_reference
+        # The reference sampler sorts the vocabulary. On CUDA that costs little beside an eager forward
+        # pass, but on a CPU it is too slow.
         if model.device.type == "cpu":
             recorder = Recorder(torch.float32)
-            self._stages = SamplingStages(recorder, self._sampler, traits.vocab_size)
-            self._graph = recorder.build(listener)
+            self._cpu_stages = SamplingStages(recorder, self._sampler, traits.vocab_size)
+            self._cpu_graph = recorder.build(listener)
             self._sample = self._sample_with_cpu_kernels
+        else:
+            self._sample = self._sample_with_reference
 
     def launch(self, plan: Plan) -> PendingTokens:
-        return self.launch_forward(plan)({})
+        launch_sampling = self.launch_forward(plan)
+        return launch_sampling({})
 
     def launch_forward(self, plan: Plan) -> LaunchSampling:
         for sequence in plan.admitted:
             self._sampler.admit(sequence)
-            sequence.runner_state = SequenceCache()
-        rows = []
-        for sequence, _, end in plan.spans:
-            if end == len(sequence.tokens):
-                rows.append(self.model.advance(sequence.runner_state, sequence.tokens, end))
-            elif self.traits.chunked:  # otherwise the whole prompt runs with its last chunk
-                self.model.advance(sequence.runner_state, sequence.tokens, end)
-        if not rows:
-            return lambda _masks: PendingTokens(list)
-        logits = torch.stack(rows)
-        masked = any(sequence.job.constraint for sequence in plan.sampled)
-        sample = partial(self._sample, logits, plan.sampled_spans, masked)
-        return self._sampler.second_half(plan, logits, len(logits), sample)
+            sequence.runner_state = SequenceState()
+        logit_rows = self._run_spans(plan.spans)
+        if not logit_rows:
+            return lambda _masks: PendingTokens(tokens=list)
+        logits = torch.stack(logit_rows)
+        has_masks = any(sequence.job.constraint for sequence in plan.sampled)
+        mask_and_sample = partial(self._sample, logits, plan.sampled_spans, has_masks)
+        return self._sampler.prepare_sampling(plan, logits, len(logits), mask_and_sample)
 
-    def _sample_with_reference(self, logits: Tensor, spans: list[Span], masked: bool) -> None:
-        owners = [(span.sequence.request_index, span.end - 1) for span in spans]
-        request_indices, positions = upload(owners, device=logits.device).T
-        if masked:
+    def _run_spans(self, spans: list[Span]) -> list[Tensor]:
+        """Run the model over each span. Return the logits of the spans that reach their sequence's end."""
+        logit_rows = []
+        for sequence, _, end in spans:
+            if end == len(sequence.tokens):
+                logit_rows.append(self.model.advance(sequence.runner_state, sequence.tokens, end))
+            elif self.traits.supports_chunks:  # if not, the whole prompt runs along with its last chunk
+                self.model.advance(sequence.runner_state, sequence.tokens, end)
+        return logit_rows
+
+    def _sample_with_reference(self, logits: Tensor, spans: list[Span], has_masks: bool) -> None:
+        indices_and_positions = [(span.sequence.request_index, span.end - 1) for span in spans]
+        request_indices, positions = upload(indices_and_positions, device=logits.device).T
+        if has_masks:
             reference.mask_logits(logits, self._sampler.masks[: len(logits)])
         tokens = reference.sample(logits, request_indices, positions, self._sampler.state)
         self._sampler.tokens[: len(tokens)] = tokens
 
-    def _sample_with_cpu_kernels(self, logits: Tensor, spans: list[Span], masked: bool) -> None:
-        self._stages.logits[: len(logits)] = logits
-        self._stages.describe_rows(spans)
-        self._stages.masked_rows.set(len(logits) if masked else 0)
-        self._stages.sampled_rows.set(len(logits))
-        self._graph.run()
+    def _sample_with_cpu_kernels(self, logits: Tensor, spans: list[Span], has_masks: bool) -> None:
+        stages = self._cpu_stages
+        stages.logits[: len(logits)] = logits
+        stages.describe_rows(spans)
+        stages.masked_rows.set(len(logits) if has_masks else 0)
+        stages.sampled_rows.set(len(logits))
+        self._cpu_graph.run()

@@ -1,4 +1,7 @@
-"""The architectures of the fast path, one file each, and the table that finds one for a config."""
+"""The architectures of the fast path, one file each, and the table that finds one for a config.
+
+Start with `llama.py`. docs/guides/adding-an-architecture.md shows how to add another.
+"""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ from streamsvc_kernels.cpu.recorder import Recorder
 from streamsvc_kernels.ops import Batch, SampledRows, Sequences
 
 
-class _Inputs:
+class _StepInputs:
     """The arrays that describe a step, and the `Batch` through which the recorded model reads them."""
 
     def __init__(self, capacity: Capacity, max_tokens: int) -> None:
@@ -56,15 +56,14 @@ class _Inputs:
 
     def fill(self, plan: Plan, last_tokens: list[int]) -> None:
         """`last_tokens` has the token that each request sampled last, by request index."""
-        self.token_count.set(plan.tokens)
+        self.token_count.set(plan.token_count)
         self.sampled_count.set(len(plan.sampled))
         row = 0
         for index, (sequence, start, end) in enumerate(plan.spans):
             is_decode = index < len(plan.decodes)
             for position in range(start, end):
-                self._tokens[row] = (
-                    last_tokens[sequence.request_index] if is_decode else sequence.tokens[position]
-                )
+                token = last_tokens[sequence.request_index] if is_decode else sequence.tokens[position]
+                self._tokens[row] = token
                 self._positions[row] = position
                 self._slots[row] = sequence.slot(position)
                 row += 1
@@ -78,11 +77,11 @@ class CpuRunner:
     shares_pages = True
 
     def __init__(self, model: Model, capacity: Capacity, max_tokens: int, listener: CompileListener) -> None:
-        """`max_tokens` is the most that a step may have."""
+        """`max_tokens` is the largest number of tokens that a step may have."""
         self.capacity = capacity
         self.vocab_size = model.vocab_size
         self._sampler = Sampler(capacity.max_running, model.vocab_size, model.device)
-        self._inputs = _Inputs(capacity, max_tokens)
+        self._inputs = _StepInputs(capacity, max_tokens)
         # The engine may plan a step before it has read the last one's tokens, so they are kept here too.
         self._last_tokens = [0] * capacity.max_running
 
@@ -109,7 +108,7 @@ class CpuRunner:
             self._inputs.sampled_count.set(0)
             self._run_and_sample(plan, masked=True)
 
-        return self._sampler.second_half(plan, self.logits, len(plan.sampled), mask_and_sample)
+        return self._sampler.prepare_sampling(plan, self.logits, len(plan.sampled), mask_and_sample)
 
     def _prepare(self, plan: Plan) -> None:
         for sequence in plan.admitted:

@@ -10,7 +10,8 @@ from streamsvc.engine.running.tensor_runner import FixedSteps
 def capture(steps: FixedSteps) -> FixedSteps:
     """Return functions that replay `steps`. The static buffers must hold padding alone."""
     replays: FixedSteps = {}
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     gc.disable()  # freeing a tensor in mid-capture would corrupt the graph
     try:

@@ -1,64 +1,76 @@
-"""Follows one job's constraint, and says which tokens may come next."""
+"""Follows one job's constraint with llguidance, and says which tokens may come next.
+
+The engine keeps a `GrammarMatcher` for each constrained job. Before each sampling it takes the matcher's
+mask, and afterwards it passes on the sampled token.
+"""
 
 from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from streamsvc.protocol.constraint import Constraint, TokenTable
+from streamsvc.protocol.constraint import Constraint, Cutoff, TokenTable
 
 
 class GrammarError(Exception):
     """A grammar is beyond the matcher's limits, or has led to a dead end."""
 
 
-class _Untokenizer(SimpleNamespace):
+class _VocabularyOnlyTokenizer(SimpleNamespace):
+    """The attributes that llguidance's `TokenizerWrapper` reads, with no way to tokenize text."""
+
     def __call__(self, text: object) -> list[int]:
-        return []  # llguidance tokenizes only the text that it forces, and our grammars force none
+        return []  # llguidance tokenizes only the text that a grammar forces, and our grammars force none
 
 
 def grammar_tokenizer(table: TokenTable, vocab_size: int) -> LLTokenizer:
+    """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
     pieces = table.pieces + [b""] * (vocab_size - len(table.pieces))
-    stops = [id for id in table.stop_ids if 0 <= id < len(pieces)] or [0]
-    described = _Untokenizer(
+    stop_ids = [id for id in table.stop_ids if 0 <= id < len(pieces)] or [0]
+    tokenizer = _VocabularyOnlyTokenizer(
         tokens=pieces,
-        special_token_ids=[*table.control_ids, *stops],
-        eos_token_id=stops[0],
+        special_token_ids=[*table.control_ids, *stop_ids],
+        eos_token_id=stop_ids[0],
         bos_token_id=None,
     )
-    return LLTokenizer(TokenizerWrapper(described), eos_token=stops)
+    return LLTokenizer(TokenizerWrapper(tokenizer), eos_token=stop_ids)
 
 
 class GrammarMatcher:
-    """Compiling, which is the constructor, releases the GIL."""
+    """The constructor compiles the grammar. It releases the GIL meanwhile, so it can run in a thread."""
 
     def __init__(self, tokenizer: LLTokenizer, constraint: Constraint) -> None:
         self._matcher = LLMatcher(tokenizer, constraint.grammar, log_level=0)
-        self._mask_bytes = -(-tokenizer.vocab_size // 32) * 4
+        self._mask_bytes = -(-tokenizer.vocab_size // 32) * 4  # in whole 32-bit words
         self._cutoff = constraint.cutoff  # None once it can no longer apply
-        self._count = 0
+        self._position = 0  # how many tokens have been generated
 
     def advance(self, token: int) -> None:
-        if cutoff := self._cutoff:
-            if self._count < len(cutoff.prefix):
-                over = token != cutoff.prefix[self._count]
-            elif self._count < cutoff.length:
-                over = token == cutoff.unless
-            else:
-                over = self._count + 1 == cutoff.length + len(cutoff.forced)
-            self._cutoff = None if over else cutoff
-        self._count += 1
+        if self._cutoff and _ends_cutoff(self._cutoff, self._position, token):
+            self._cutoff = None
+        self._position += 1
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)
 
     def mask(self) -> bytes:
-        """One bit a token. Once the grammar has ended, only the stop tokens are left."""
-        if self._cutoff and self._count >= self._cutoff.length:
-            bits = (1 << self._cutoff.forced[self._count - self._cutoff.length]).to_bytes(
-                self._mask_bytes, "little"
-            )
+        """One bit for each token, set if it is allowed. At the grammar's end, only stop tokens are."""
+        cutoff = self._cutoff
+        if cutoff and self._position >= cutoff.length:
+            forced_token = cutoff.forced[self._position - cutoff.length]
+            bits = (1 << forced_token).to_bytes(self._mask_bytes, "little")
         else:
             bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:200]
+            first_line, _, _ = self._matcher.get_error().partition("\n")
+            reason = first_line[:200]
             raise GrammarError("it allows no way to go on" if "NoExtension" in reason else reason)
         return bits
+
+
+def _ends_cutoff(cutoff: Cutoff, position: int, token: int) -> bool:
+    """Whether the cutoff has nothing left to force, after this token at this position of the output."""
+    if position < len(cutoff.prefix):
+        return token != cutoff.prefix[position]
+    if position < cutoff.length:
+        return token == cutoff.unless
+    last_forced_position = cutoff.length + len(cutoff.forced) - 1
+    return position == last_forced_position

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from streamsvc.backends.interface import Scored
+from streamsvc.backends.interface import PositionLogprobs
 from streamsvc.engine.loading.cache_size import Capacity
 from streamsvc.engine.scheduling.scheduler import Plan
 
@@ -12,7 +12,7 @@ class PendingTokens(NamedTuple):
     """A launched step's results, by row: the place in `plan.sampled`. Calling either waits for the device."""
 
     tokens: Callable[[], list[int]]
-    logprobs: Callable[[], dict[int, Scored]] = dict
+    logprobs: Callable[[], dict[int, PositionLogprobs]] = dict
 
 
 # Launches the second half of a step, given the grammar masks of the rows that have one.
@@ -22,7 +22,7 @@ LaunchSampling = Callable[[dict[int, bytes]], PendingTokens]
 class Runner(Protocol):
     capacity: Capacity
     vocab_size: int
-    shares_pages: bool  # a page holds keys and values, which another prompt can use
+    shares_pages: bool  # whether its pages store keys and values, so that a prefix cache can share them
 
     def launch(self, plan: Plan) -> PendingTokens:
         """Start a whole step."""

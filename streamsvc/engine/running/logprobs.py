@@ -1,35 +1,44 @@
-"""Logprobs are the model's own: they are taken before masks, penalties and temperature."""
+"""Computes a step's logprobs on the device, for the rows whose jobs asked for them.
+
+They are the model's own distribution, so `sampler.py` takes them before masks, penalties and temperature.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from streamsvc.backends.interface import Scored
+from streamsvc.backends.interface import PositionLogprobs
 from streamsvc.engine.running.transfer import download, upload
 
-_LEAST = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # replaces -inf and NaN, which JSON doesn't have
 
 
 class StepLogprobs:
-    """`top_counts` has the number of likeliest tokens to report, by row of `logits`."""
-
     def __init__(self, logits: Tensor, top_counts: dict[int, int]) -> None:
+        """`top_counts` says how many of the likeliest tokens to report, by row of `logits`."""
         self._top_counts = top_counts
         self._rows = upload(list(top_counts), device=logits.device)
-        self._logprobs = logits[self._rows].float().log_softmax(-1).nan_to_num_(_LEAST, neginf=_LEAST)
+        logprobs = logits[self._rows].float().log_softmax(-1)  # [rows, V]
+        self._logprobs = logprobs.nan_to_num_(nan=_MIN_LOGPROB, neginf=_MIN_LOGPROB)
 
-    def of(self, tokens: Tensor) -> Callable[[], dict[int, Scored]]:
-        """Given each row's sampled token. Calling the result waits for the device."""
-        most = min(max(self._top_counts.values()), self._logprobs.shape[1])
-        ids = torch.cat([tokens[self._rows, None], self._logprobs.topk(most).indices], dim=1)
-        read_ids = download(ids)
-        read_values = download(self._logprobs.gather(1, ids))
+    def download(self, sampled_tokens: Tensor) -> Callable[[], dict[int, PositionLogprobs]]:
+        """Start to copy the logprobs of the sampled and the likeliest tokens to the host.
 
-        def read() -> dict[int, Scored]:
-            rows = zip(self._top_counts.items(), read_ids(), read_values(), strict=True)
-            return {
-                row: list(zip(ids, values, strict=True))[: 1 + count] for (row, count), ids, values in rows
-            }
+        The returned function waits for the copy, and gives them by row.
+        """
+        vocab_size = self._logprobs.shape[1]
+        max_top_count = min(max(self._top_counts.values()), vocab_size)
+        top_ids = self._logprobs.topk(max_top_count).indices
+        ids = torch.cat([sampled_tokens[self._rows, None], top_ids], dim=1)  # [rows, 1 + max_top_count]
+        wait_for_ids = download(ids)
+        wait_for_values = download(self._logprobs.gather(1, ids))
 
-        return read
+        def wait() -> dict[int, PositionLogprobs]:
+            by_row = {}
+            for row, row_ids, values in zip(self._top_counts, wait_for_ids(), wait_for_values(), strict=True):
+                pairs = list(zip(row_ids, values, strict=True))
+                by_row[row] = pairs[: 1 + self._top_counts[row]]
+            return by_row
+
+        return wait

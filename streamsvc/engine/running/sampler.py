@@ -50,11 +50,14 @@ class Sampler:
         in_order = [settings[column] for column in range(constants.SETTINGS)]
         self.state.settings[row] = self._upload(in_order, torch.float32)
         self.state.seeds[row].fill_(sampling.seed)
-        if not adjusted:
-            return
-        prompt, generated = self._upload(sequence.tokens, torch.int64).tensor_split(
-            [len(sequence.job.prompt)]
-        )
+        if adjusted:
+            self._fill_counts_and_bias(sequence)
+
+    def _fill_counts_and_bias(self, sequence: Sequence) -> None:
+        row = sequence.request_index
+        sampling = sequence.job.sampling
+        tokens = self._upload(sequence.tokens, torch.int64)
+        prompt, generated = tokens.tensor_split([len(sequence.job.prompt)])
         counts = self.state.counts[row].zero_()
         counts.index_fill_(0, prompt, 1)
         counts.index_add_(0, generated, torch.full_like(generated, 2, dtype=torch.int32))
@@ -62,10 +65,13 @@ class Sampler:
         bias = self.state.bias[row].zero_()
         bias[biased_tokens] = self._upload(list(sampling.logit_bias.values()), torch.float32)
 
-    def second_half(
+    def prepare_sampling(
         self, plan: Plan, logits: Tensor, rows: int, mask_and_sample: Callable[[], object]
     ) -> LaunchSampling:
-        """`mask_and_sample` takes `rows` rows of `logits` and `self.masks` to `self.tokens`."""
+        """Take the logprobs of a forward pass, and return the function that launches its sampling.
+
+        `mask_and_sample` must read `rows` rows of `logits` and of `self.masks`, and write `self.tokens`.
+        """
         top_counts = {
             row: sequence.job.top_logprobs
             for row, sequence in enumerate(plan.sampled)
@@ -80,6 +86,6 @@ class Sampler:
                 self.masks[self._upload(list(masks))] = self._upload(np.stack(words))
             mask_and_sample()
             tokens = self.tokens[: len(plan.sampled)]
-            return PendingTokens(download(tokens), logprobs.of(tokens) if logprobs else dict)
+            return PendingTokens(download(tokens), logprobs.download(tokens) if logprobs else dict)
 
         return launch_sampling

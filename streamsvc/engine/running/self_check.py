@@ -1,4 +1,7 @@
-"""Checks, before serving on CUDA, that the captured Triton step computes what the reference does."""
+"""Checks, before serving on CUDA, that the captured Triton kernels compute what the reference does.
+
+`engine/startup.py` calls `checked_runner`, and serves with the runner that it returns.
+"""
 
 import random
 from collections.abc import Callable
@@ -15,82 +18,88 @@ from streamsvc.engine.scheduling.scheduler import Scheduler
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels import reference
 
-# The logits' error as a share of their spread. Rounding stays well below; a wrong kernel gives about 1.
+# The largest RMS error allowed in the logits, as a share of their standard deviation. Rounding stays well
+# below this, and a wrong kernel gives about 1.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 
-_REQUESTS = [  # each prompt's length, and its sampling
-    (37, Sampling(temperature=0.8, top_k=20, top_p=0.95, seed=1)),
-    (16, Sampling()),
-    (150, Sampling(temperature=1.0, min_p=0.01, seed=2)),
-]
+_SAMPLING_BY_PROMPT_LENGTH = {  # the requests that the check runs
+    37: Sampling(temperature=0.8, top_k=20, top_p=0.95, seed=1),
+    16: Sampling(),
+    150: Sampling(temperature=1.0, min_p=0.01, seed=2),
+}
 
 
-class _Trial(NamedTuple):
-    """The results of one decode step."""
-
+class _DecodeStepResult(NamedTuple):
     logits: Tensor
     tokens: list[int]
-    reference_tokens: list[int]  # what the reference samples from those logits
+    reference_tokens: list[int]  # what the reference samples from the same logits
 
 
 def checked_runner(
-    build_fast: Callable[[], TensorRunner], plain: TensorRunner, report: Report
+    build_triton_runner: Callable[[], TensorRunner], reference_runner: TensorRunner, report: Report
 ) -> TensorRunner:
-    """The fast runner if it builds and agrees with the plain one. Otherwise the plain one, with a warning."""
+    """The Triton runner, if it builds and agrees with the reference runner. If not, the latter."""
     try:
-        fast = build_fast()
-        if (problem := _disagreement(fast, plain)) is None:
-            return fast
+        triton_runner = build_triton_runner()
+        problem = _find_problem(triton_runner, reference_runner)
+        if problem is None:
+            return triton_runner
     except Exception as error:  # a compiler or driver can fail in any way, and a slow server beats none
         problem = f"{type(error).__name__}: {error}"
+
+    # A faulty kernel can leave the device unusable, so check that the reference still runs.
     try:
-        _disagreement(plain, plain)
-    except Exception as error:  # a fault on the device outlasts the kernel that made it
+        _find_problem(reference_runner, reference_runner)
+    except Exception as error:
         raise LoadError(f"the device failed its self-check ({problem}), and then: {error}") from None
     text = f"SELF-CHECK FAILED: {problem}. Serving through the slow reference operations."
     report(Progress(text, warning=True))
-    return plain
+    return reference_runner
 
 
-def _disagreement(fast: TensorRunner, plain: TensorRunner) -> str | None:
-    """Prefill and decode a few prompts through both runners. Say what differs, if anything does."""
-    trial = _run_trial(fast)
-    expected = _run_trial(plain).logits
-    error = float((trial.logits - expected).square().mean().sqrt() / expected.std())
-    if not error <= _TOLERANCE[fast.model.dtype]:  # NaN fails too
+def _find_problem(runner: TensorRunner, reference_runner: TensorRunner) -> str | None:
+    """Run a few prompts through both runners, and say what `runner` gets wrong, if anything."""
+    step = _prefill_and_decode(runner)
+    expected_logits = _prefill_and_decode(reference_runner).logits
+    rms_error = (step.logits - expected_logits).square().mean().sqrt()
+    error = float(rms_error / expected_logits.std())
+    if not error <= _TOLERANCE[runner.model.dtype]:  # written this way so that NaN fails too
         return f"a decode step's logits are off by {error:.0%} of their spread"
-    if trial.tokens != trial.reference_tokens:
-        return f"sampling drew the tokens {trial.tokens} where the reference draws {trial.reference_tokens}"
-    if not _follows_masks(fast):
+    if step.tokens != step.reference_tokens:
+        return f"sampling drew the tokens {step.tokens} where the reference draws {step.reference_tokens}"
+    if not _follows_masks(runner):
         return "a masked step drew a token that its mask forbids"
     return None
 
 
-def _follows_masks(runner: TensorRunner) -> bool:
-    """A prefill and a decode step, each in two halves, and each with a mask that allows one token."""
-    scheduler = Scheduler(runner.capacity.pages, runner.capacity.max_running, token_budget=16)
-    scheduler.add(0, Job([0], max_tokens=2))
-    for token in (3, runner.vocab_size - 1):
-        plan = scheduler.schedule()
-        mask = (1 << token).to_bytes(runner.sampler.masks[0].nbytes, "little")
-        if runner.launch_forward(plan)({0: mask}).tokens() != [token]:
-            return False
-        scheduler.apply(plan, [token])
-    return True
-
-
-def _run_trial(runner: TensorRunner) -> _Trial:
+def _prefill_and_decode(runner: TensorRunner) -> _DecodeStepResult:
+    """Prefill the check's requests in one step, and return the result of the decode step after it."""
     rng = random.Random(0)
     scheduler = Scheduler(runner.capacity.pages, runner.capacity.max_running, token_budget=1024)
-    for id, (length, sampling) in enumerate(_REQUESTS):
+    for id, (length, sampling) in enumerate(_SAMPLING_BY_PROMPT_LENGTH.items()):
         prompt = rng.choices(range(runner.vocab_size), k=min(length, runner.capacity.max_len - 2))
         scheduler.add(id, Job(prompt, max_tokens=2, sampling=sampling))
-    plan = scheduler.schedule()
-    scheduler.apply(plan, runner.launch(plan).tokens())
+    prefill = scheduler.schedule()
+    scheduler.apply(prefill, runner.launch(prefill).tokens())
 
-    runner.last_tokens.fill_(1)  # both runners go on alike, even if rounding made them draw differently
+    # Both runners must decode the same token, even if rounding made them sample different ones.
+    runner.last_tokens.fill_(1)
     tokens = runner.launch(scheduler.schedule()).tokens()
     logits = runner.logits[: len(tokens)].to(torch.float32, copy=True)
     request_indices, positions, _ = runner.rows[: len(tokens)].T.long()
-    resampled = reference.sample(logits, request_indices, positions, runner.sampler.state)
-    return _Trial(logits, tokens, resampled.tolist())
+    reference_tokens = reference.sample(logits, request_indices, positions, runner.sampler.state)
+    return _DecodeStepResult(logits=logits, tokens=tokens, reference_tokens=reference_tokens.tolist())
+
+
+def _follows_masks(runner: TensorRunner) -> bool:
+    """Run a prefill and a decode step, each with a mask that allows only one token."""
+    scheduler = Scheduler(runner.capacity.pages, runner.capacity.max_running, token_budget=16)
+    scheduler.add(0, Job([0], max_tokens=2))
+    for allowed_token in (3, runner.vocab_size - 1):
+        plan = scheduler.schedule()
+        mask = (1 << allowed_token).to_bytes(runner.sampler.masks[0].nbytes, "little")
+        launch_sampling = runner.launch_forward(plan)
+        if launch_sampling({0: mask}).tokens() != [allowed_token]:
+            return False
+        scheduler.apply(plan, [allowed_token])
+    return True

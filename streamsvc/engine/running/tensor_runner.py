@@ -19,7 +19,7 @@ from streamsvc.engine.loading.cache_size import Capacity
 from streamsvc.engine.models.interface import Model
 from streamsvc.engine.running.interface import LaunchSampling, PendingTokens
 from streamsvc.engine.running.sampler import Sampler
-from streamsvc.engine.running.transfer import download, on_host, upload
+from streamsvc.engine.running.transfer import download, staging_tensor, upload
 from streamsvc.engine.scheduling.pages import SPARE_PAGE
 from streamsvc.engine.scheduling.scheduler import Plan, Span
 from streamsvc_kernels.constants import PAGE_SIZE
@@ -44,7 +44,7 @@ class _DecodeRow(NamedTuple):
 
 
 class _Logits(NamedTuple):
-    """A forward pass's result, and whose each row is."""
+    """A forward pass's logits, with the request and position that each row belongs to."""
 
     values: Tensor
     request_indices: Tensor
@@ -81,7 +81,7 @@ class TensorRunner:
         self.logits = torch.empty(
             capacity.max_running, self.vocab_size, dtype=model.dtype, device=model.device
         )
-        self._counting = torch.arange(requests, dtype=torch.int32, device=model.device)
+        self._one_query_each = torch.arange(requests, dtype=torch.int32, device=model.device)
         self.steps: FixedSteps = {}
         for size in self._buckets:
             self.steps[size, "whole"] = partial(self.decode_step, size)
@@ -102,10 +102,10 @@ class TensorRunner:
             self.logits[: len(plan.sampled)] = self._mixed_forward(plan).values
         else:
             self.steps[size, "forward"]()
-        return self.sampler.second_half(plan, self.logits, size, self.steps[size, "sampling"])
+        return self.sampler.prepare_sampling(plan, self.logits, size, self.steps[size, "sampling"])
 
     def decode_step(self, size: int) -> None:
-        """Eagerly, whatever `steps` has been replaced with."""
+        """Run a whole decode step eagerly, even if `steps` now replays CUDA graphs."""
         self._sample(self._decode_forward(size))
 
     def _prepare(self, plan: Plan) -> int:
@@ -116,16 +116,16 @@ class TensorRunner:
         size = self._buckets[bisect_left(self._buckets, len(plan.sampled))]
         rows = [_DecodeRow.of(span) for span in plan.sampled_spans]
         rows += [self._padding] * (size - len(rows))
-        self.rows[:size].copy_(on_host(rows, self.rows.device), non_blocking=True)
+        self.rows[:size].copy_(staging_tensor(rows, self.rows.device), non_blocking=True)
         return size
 
     def _decode_forward(self, size: int) -> _Logits:
         request_indices, positions, slots = self.rows[:size].T.contiguous()
-        self._note_pages(request_indices, positions, slots)
+        self._update_block_tables(request_indices, positions, slots)
         sequences = Sequences(
             block_tables=self._block_tables.index_select(0, request_indices),
             lengths=positions + 1,
-            query_starts=self._counting[: size + 1],
+            query_starts=self._one_query_each[: size + 1],
             decodes=size,
         )
         batch = Batch(self.last_tokens.index_select(0, request_indices), positions, slots, sequences)
@@ -147,7 +147,7 @@ class TensorRunner:
         query_starts = self._upload([0, *accumulate(query_counts)])
 
         tokens[:decodes] = self.last_tokens[request_indices[:decodes]]
-        self._note_pages(request_indices[:decodes], positions[:decodes], slots[:decodes])
+        self._update_block_tables(request_indices[:decodes], positions[:decodes], slots[:decodes])
         block_tables = self._block_tables[request_indices]
         sequences = Sequences(block_tables, lengths, query_starts, decodes, max(query_counts))
 
@@ -156,14 +156,17 @@ class TensorRunner:
         sampled_rows = SampledRows(
             indices=query_starts[1 : computed + 1] - 1,
             sequences=Sequences(
-                block_tables[:computed], lengths[:computed], self._counting[: computed + 1], decodes=computed
+                block_tables[:computed],
+                lengths[:computed],
+                self._one_query_each[: computed + 1],
+                decodes=computed,
             ),
         )
         batch = Batch(tokens, positions, slots, sequences, sampled_rows)
         logits = self.model.forward(self.ops, batch, self.caches)
         return _Logits(logits[:sampled], request_indices[:sampled], lengths[:sampled] - 1)
 
-    def _note_pages(self, request_indices: Tensor, positions: Tensor, slots: Tensor) -> None:
+    def _update_block_tables(self, request_indices: Tensor, positions: Tensor, slots: Tensor) -> None:
         """A decode may have begun a new page. Its slot says which, so no table has to be uploaded."""
         self._block_tables[request_indices, positions // PAGE_SIZE] = slots // PAGE_SIZE
 

@@ -1,15 +1,28 @@
-"""Sizes prompt chunks by the clock, on a device so slow that a whole budget would stall running streams."""
+"""Adapts a step's token budget to the measured speed of a slow device.
 
-_STEP_SECONDS = 0.12  # a step that runs twice as slowly as the last still pauses for under a quarter second
-FEWEST_TOKENS = 16  # of prompts. Below this, a step's time is that of reading the weights.
-_TILE = 8  # the CPU's kernels take tokens in eights
+On a CPU, a prompt chunk of the full budget would visibly pause the streams that decode in the same step. The
+engine tells a `Pacer` how long each step with a chunk took, and passes its budget to the scheduler.
+"""
+
+# A step that runs twice as slowly as the last one still pauses streams for under a quarter of a second.
+_TARGET_STEP_SECONDS = 0.12
+
+# A smaller chunk would be no faster, since the step's time is then that of reading the weights.
+MIN_PREFILL_TOKENS = 16
+
+_TOKENS_PER_TILE = 8  # the CPU's kernels multiply this many tokens at a time
 
 
 class Pacer:
     def __init__(self) -> None:
-        self.tokens = FEWEST_TOKENS  # the budget of a step that decodes
+        self.token_budget = MIN_PREFILL_TOKENS  # for a step that has decodes
 
-    def observe(self, tokens: int, seconds: float) -> None:
-        """Given a step's tokens, its decodes included. A short step says little about a longer one."""
-        fitting = max(round(tokens * _STEP_SECONDS / seconds / _TILE) * _TILE, FEWEST_TOKENS)
-        self.tokens = fitting if seconds > _STEP_SECONDS else max(self.tokens, fitting)
+    def record_step(self, tokens: int, seconds: float) -> None:
+        """`tokens` counts the step's decodes as well as its prompt chunks."""
+        tokens_in_target_time = tokens * _TARGET_STEP_SECONDS / seconds
+        whole_tiles = round(tokens_in_target_time / _TOKENS_PER_TILE)
+        estimate = max(whole_tiles * _TOKENS_PER_TILE, MIN_PREFILL_TOKENS)
+        if seconds > _TARGET_STEP_SECONDS:
+            self.token_budget = estimate
+        else:  # a short step says little about a longer one, so it never lowers the budget
+            self.token_budget = max(self.token_budget, estimate)

@@ -1,79 +1,94 @@
-"""Who holds each page of the KV cache, and which pages can serve a later prompt.
+"""The scheduler's allocator for pages of the KV cache, and its prefix cache.
 
-A page is free, held by one or more sequences, or idle: held by none but still findable by its
-digest. Idle pages are reused last, the longest idle first.
+A page is in one of three states:
+
+- free;
+- in use by one or more sequences, which its reference count counts;
+- evictable: in use by none, but still in the prefix cache, where a later prompt can find it by its hash.
+
+Free pages are allocated first, and then evictable ones, the least recently used first.
 """
 
 from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
-SPARE_PAGE = 0  # never handed out: the padding rows of a batch write here
+SPARE_PAGE = 0  # it is never allocated, so that the padding rows of a batch can write to it
 
 
-def digest(previous: bytes, tokens: list[int]) -> bytes:
-    """Names a full page by its tokens and all before them. Cryptographic, since prompts are untrusted."""
-    return blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+def hash_page(previous_hash: bytes, tokens: list[int]) -> bytes:
+    """Identify a full page by its tokens and all before them.
+
+    The hash is cryptographic because prompts are untrusted, and could be crafted to collide.
+    """
+    return blake2b(previous_hash + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
-def root_digest(salt: str | None) -> bytes:
-    """Stands before a first page. It is hashed apart from pages, so that no salt can spell a prefix."""
+def hash_salt(salt: str | None) -> bytes:
+    """The `previous_hash` of a first page. It uses its own hash function, so no salt can mimic a prefix."""
     return blake2b((salt or "").encode(), digest_size=16, person=b"salt").digest()
 
 
-class Pages:
-    def __init__(self, count: int) -> None:
-        self._free = list(range(count - 1, SPARE_PAGE, -1))
-        self._holders = [0] * count
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+class PagePool:
+    def __init__(self, page_count: int) -> None:
+        self._free = list(range(page_count - 1, SPARE_PAGE, -1))
+        self._ref_counts = [0] * page_count
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used is first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        """How many pages can be allocated."""
+        return len(self._free) + len(self._evictable)
 
     @property
-    def use(self) -> float:
-        """The share of pages that are held."""
-        return 1 - self.available / (len(self._holders) - 1)
+    def share_in_use(self) -> float:
+        usable_pages = len(self._ref_counts) - 1  # all but the spare one
+        return 1 - self.available / usable_pages
 
-    def find(self, digests: list[bytes]) -> list[int]:
-        """The pages of the longest prefix that is cached."""
-        found = []
-        for name in digests:
-            if name not in self._page_of:
+    def find_prefix(self, page_hashes: list[bytes]) -> list[int]:
+        """The pages of the longest prefix that is in the prefix cache."""
+        pages = []
+        for page_hash in page_hashes:
+            if page_hash not in self._page_by_hash:
                 break
-            found.append(self._page_of[name])
-        return found
+            pages.append(self._page_by_hash[page_hash])
+        return pages
 
-    def count_idle(self, pages: list[int]) -> int:
-        return sum(page in self._idle for page in pages)
+    def count_evictable(self, pages: list[int]) -> int:
+        return sum(page in self._evictable for page in pages)
 
-    def hold(self, pages: list[int]) -> None:
+    def retain(self, pages: list[int]) -> None:
+        """Add a reference to each of these pages, which came from `find_prefix`."""
         for page in pages:
-            self._holders[page] += 1
-            self._idle.pop(page, None)
+            self._ref_counts[page] += 1
+            self._evictable.pop(page, None)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
-        self._holders[page] = 1
+            page, _ = self._evictable.popitem(last=False)
+            page_hash = self._hash_by_page.pop(page)
+            del self._page_by_hash[page_hash]
+        self._ref_counts[page] = 1
         return page
 
-    def publish(self, page: int, name: bytes) -> None:
-        if self._page_of.setdefault(name, page) == page:
-            self._digest_of[page] = name
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """Add a full page to the prefix cache, unless that has a page with the same contents."""
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash] = page
+            self._hash_by_page[page] = page_hash
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a prefix outlives its continuation, which is useless without it
-            self._holders[page] -= 1
-            if self._holders[page]:
+        """Drop a reference to each of a sequence's pages."""
+        # In reverse, so that later pages are evicted first: they are useless without those before them.
+        for page in reversed(pages):
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
                 continue
-            if page in self._digest_of:
-                self._idle[page] = None
+            if page in self._hash_by_page:
+                self._evictable[page] = None
             else:
                 self._free.append(page)

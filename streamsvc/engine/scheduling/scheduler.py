@@ -1,11 +1,12 @@
-"""Continuous batching: which tokens the next step computes. No tensors here.
+"""Continuous batching: decides which tokens the next step computes.
 
-Running sequences decode first, oldest first, and prompts share what is left of the token budget.
-When pages run out, the youngest sequence gives its own back and queues again.
+For each step, the engine calls `schedule` for a `Plan`, has a runner compute it, and passes the sampled
+tokens to `apply`. Running sequences decode first, oldest first, and prompts share what is left of the token
+budget. When pages run out, the youngest sequence is preempted: it gives up its pages and queues again.
 
-A step may be planned before the last one's tokens are read. Planning needs their number only: the
-runner keeps each sequence's last token on the device. Steps run in order, so a page or request index may be
-given away, or published to the prefix cache, as soon as the last step that touches it is planned.
+A step may be planned before the previous step's tokens are applied. Planning needs only their number, since
+the runner keeps each sequence's last token on the device. Steps run in order, so a page or request index may
+be reused, and a page added to the prefix cache, as soon as the last step that touches it is planned.
 """
 
 from collections import deque
@@ -13,43 +14,49 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from streamsvc.backends.interface import Finish, Job, Output, Stats
-from streamsvc.engine.scheduling.pacing import FEWEST_TOKENS
-from streamsvc.engine.scheduling.pages import Pages, digest, root_digest
+from streamsvc.engine.scheduling.pacing import MIN_PREFILL_TOKENS
+from streamsvc.engine.scheduling.pages import PagePool, hash_page, hash_salt
 from streamsvc_kernels.constants import PAGE_SIZE
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A job, and how far it has got."""
+
     id: int
     job: Job
-    tokens: list[int]  # the prompt, then every token read so far
-    unread: int = 0  # tokens that planned steps will add
-    computed: int = 0  # tokens that have been through the model, or are planned to
-    decoding: bool = False
-    request_index: int = 0  # its row of the runner's tables, while it runs
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
-    published: int = 0  # pages offered to the prefix cache
-    cached_tokens: int = 0
-    runner_state: Any = None  # what a runner keeps of it outside of pages, and gives up with them
+    tokens: list[int]  # the prompt, and then every generated token that has been applied
+    tokens_in_flight: int = 0  # tokens that planned steps will sample, and that are not yet applied
+    computed_tokens: int = 0  # tokens that have been through the model, or are planned to
+    cached_tokens: int = 0  # the prompt's tokens that came from the prefix cache
+    page_hashes: list[bytes] = field(default_factory=list)  # of its full pages, computed when needed
+
+    # These have a meaning only while the sequence runs.
+    decoding: bool = False  # its prefill is over
+    request_index: int = 0  # its row in the runner's tables
+    pages: list[int] = field(default_factory=list)  # its block table
+    published_pages: int = 0  # how many of its pages have been offered to the prefix cache
+    runner_state: Any = None  # what a runner keeps for it outside of pages. It is dropped with the pages.
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens may be applied before it reaches `max_tokens`."""
         return len(self.job.prompt) + self.job.max_tokens - len(self.tokens)
 
     def slot(self, position: int) -> int:
         """Where in the KV cache the token at this position goes."""
         return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
-    def digest_pages(self, count: int) -> list[bytes]:
-        for start in range(len(self.digests) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
-            previous = self.digests[-1] if start else root_digest(self.job.cache_salt)
-            self.digests.append(digest(previous, self.tokens[start : start + PAGE_SIZE]))
-        return self.digests
+    def hash_pages(self, count: int) -> None:
+        """Extend `page_hashes` to cover the first `count` pages."""
+        for index in range(len(self.page_hashes), count):
+            previous_hash = self.page_hashes[-1] if self.page_hashes else hash_salt(self.job.cache_salt)
+            page_tokens = self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
+            self.page_hashes.append(hash_page(previous_hash, page_tokens))
 
 
 class Span(NamedTuple):
-    """Positions `start` to `end` of a sequence."""
+    """The positions of a sequence that a step computes: from `start` up to, but not including, `end`."""
 
     sequence: Sequence
     start: int
@@ -58,24 +65,26 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    admitted: list[Sequence] = field(default_factory=list)
-    decodes: list[Span] = field(default_factory=list)
-    chunks: list[Span] = field(default_factory=list)
-    sampled: list[Sequence] = field(default_factory=list)  # all decodes, then chunks that end a prompt
+    """The work of one step. It is false if there is none."""
+
+    admitted: list[Sequence] = field(default_factory=list)  # those that start, or resume after preemption
+    decodes: list[Span] = field(default_factory=list)  # one token each
+    chunks: list[Span] = field(default_factory=list)  # parts of prompts
+    sampled: list[Sequence] = field(default_factory=list)  # all that decode, then those whose prompts end
 
     @property
     def spans(self) -> list[Span]:
-        """In the order of the batch."""
+        """All spans, in the order of the batch."""
         return self.decodes + self.chunks
 
     @property
     def sampled_spans(self) -> list[Span]:
-        """Only the last chunk can stop short of its prompt's end, so the sampled sequences come first."""
+        """The spans of `sampled`. They come first, since only the last chunk can leave a prompt partial."""
         return self.spans[: len(self.sampled)]
 
     @property
-    def tokens(self) -> int:
-        return len(self.decodes) + sum(end - start for _, start, end in self.chunks)
+    def token_count(self) -> int:
+        return len(self.decodes) + sum(chunk.end - chunk.start for chunk in self.chunks)
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)
@@ -83,117 +92,167 @@ class Plan:
 
 class Scheduler:
     def __init__(self, pages: int, max_running: int, token_budget: int, *, prefix_cache: bool = True) -> None:
-        self.pages = Pages(pages)
-        self.sequences: dict[int, Sequence] = {}
+        self.page_pool = PagePool(pages)
+        self.sequences: dict[int, Sequence] = {}  # by job id: both waiting and running ones
         self.preemptions = 0
-        self._token_budget, self._prefix_cache = token_budget, prefix_cache
+        self._token_budget = token_budget
+        self._has_prefix_cache = prefix_cache
         self._free_request_indices = list(reversed(range(max_running)))
         self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []
+        self._running: list[Sequence] = []  # oldest first. Only the last can be in mid-prefill.
 
     def stats(self) -> Stats:
-        return Stats(self.pages.use, self.preemptions)
+        return Stats(cache_use=self.page_pool.share_in_use, preemptions=self.preemptions)
 
     def add(self, id: int, job: Job) -> None:
-        self.sequences[id] = sequence = Sequence(id, job, list(job.prompt))
+        sequence = Sequence(id, job, tokens=list(job.prompt))
+        self.sequences[id] = sequence
         self._waiting.append(sequence)
 
     def remove(self, id: int) -> None:
-        if (sequence := self.sequences.pop(id, None)) is None:
+        sequence = self.sequences.pop(id, None)
+        if sequence is None:
             return
         if sequence.pages:
-            self._evict(sequence)
+            self._stop_running(sequence)
         else:
             self._waiting.remove(sequence)
 
-    def schedule(self, pace: int | None = None) -> Plan:
-        """`pace` is a smaller budget, for the sake of running streams if there are any."""
+    def schedule(self, paced_budget: int | None = None) -> Plan:
+        """Plan the next step. If it has decodes, `paced_budget` lowers its token budget for their sake."""
         plan = Plan()
-        for sequence in self._running:  # preemption only shortens this list from its end
-            if sequence.decoding and sequence.unread < sequence.tokens_left and self._grow(sequence):
-                plan.decodes.append(self._advance(sequence, 1, plan))
-        budget = self._token_budget - len(plan.decodes)
-        if pace and plan.decodes:
-            budget = min(budget, max(pace - len(plan.decodes), FEWEST_TOKENS))
-        while budget > 0 and (prefilling := self._next_prompt(plan)):
-            count = min(budget, len(prefilling.tokens) - prefilling.computed)
-            plan.chunks.append(self._advance(prefilling, count, plan))
-            budget -= count
+        self._schedule_decodes(plan)
+        prefill_budget = self._token_budget - len(plan.decodes)
+        if paced_budget and plan.decodes:
+            paced_prefill_budget = max(paced_budget - len(plan.decodes), MIN_PREFILL_TOKENS)
+            prefill_budget = min(prefill_budget, paced_prefill_budget)
+        self._schedule_chunks(plan, prefill_budget)
         return plan
 
     def apply(self, plan: Plan, tokens: list[int]) -> dict[int, Output]:
+        """Append a step's sampled tokens to their sequences, and return the outputs by job id."""
         outputs = {}
         for sequence, token in zip(plan.sampled, tokens, strict=True):
-            if self.sequences.get(sequence.id) is not sequence:  # it stopped, or was aborted, since the plan
-                continue
+            if self.sequences.get(sequence.id) is not sequence:
+                continue  # it has finished or been aborted since the step was planned
             sequence.tokens.append(token)
-            sequence.unread -= 1
+            sequence.tokens_in_flight -= 1
             finish: Finish | None = None
-            if token in sequence.job.stop_ids or not sequence.tokens_left:
-                finish = "stop" if token in sequence.job.stop_ids else "length"
+            if token in sequence.job.stop_ids:
+                finish = "stop"
+            elif sequence.tokens_left == 0:
+                finish = "length"
+            if finish:
                 self.remove(sequence.id)
             outputs[sequence.id] = Output([token], finish, sequence.cached_tokens)
         return outputs
 
-    def _advance(self, sequence: Sequence, count: int, plan: Plan) -> Span:
-        sequence.computed += count
-        self._publish(sequence)
-        if sequence.computed == len(sequence.tokens) + sequence.unread:
-            sequence.decoding = True
-            sequence.unread += 1
-            plan.sampled.append(sequence)
-        return Span(sequence, sequence.computed - count, sequence.computed)
+    def _schedule_decodes(self, plan: Plan) -> None:
+        # Preemption shortens the list during this loop. That is safe, since it only removes from the end.
+        for sequence in self._running:
+            needs_token = sequence.decoding and sequence.tokens_in_flight < sequence.tokens_left
+            if needs_token and self._reserve_next_slot(sequence):
+                plan.decodes.append(self._advance(sequence, 1, plan))
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Make room for one more token. False if the sequence had to preempt itself."""
-        if sequence.computed < len(sequence.pages) * PAGE_SIZE:
+    def _schedule_chunks(self, plan: Plan, budget: int) -> None:
+        while budget > 0:
+            sequence = self._unfinished_prefill() or self._admit_next(plan)
+            if sequence is None:
+                return
+            count = min(budget, len(sequence.tokens) - sequence.computed_tokens)
+            plan.chunks.append(self._advance(sequence, count, plan))
+            budget -= count
+
+    def _advance(self, sequence: Sequence, count: int, plan: Plan) -> Span:
+        """Count the sequence's next tokens as computed. If they are its last, the step samples for it."""
+        start = sequence.computed_tokens
+        sequence.computed_tokens += count
+        self._publish_full_pages(sequence)
+        if sequence.computed_tokens == len(sequence.tokens) + sequence.tokens_in_flight:
+            sequence.decoding = True
+            sequence.tokens_in_flight += 1
+            plan.sampled.append(sequence)
+        return Span(sequence, start, sequence.computed_tokens)
+
+    def _reserve_next_slot(self, sequence: Sequence) -> bool:
+        """Make room for one more token. Return False if the sequence itself had to be preempted."""
+        if sequence.computed_tokens < len(sequence.pages) * PAGE_SIZE:
             return True
-        while not self.pages.available:
+        while not self.page_pool.available:
             youngest = self._running[-1]
-            self._evict(youngest)
-            self._waiting.appendleft(youngest)
-            self.preemptions += 1
+            self._preempt(youngest)
             if youngest is sequence:
                 return False
-        sequence.pages.append(self.pages.take())
+        sequence.pages.append(self.page_pool.allocate())
         return True
 
-    def _next_prompt(self, plan: Plan) -> Sequence | None:
-        """The sequence whose prompt is under way, or else the next in line if there is room for it."""
+    def _unfinished_prefill(self) -> Sequence | None:
         if self._running and not self._running[-1].decoding:
             return self._running[-1]
-        if not self._waiting or not self._free_request_indices or (sequence := self._waiting[0]).unread:
-            return None
-        reusable = (len(sequence.tokens) - 1) // PAGE_SIZE  # the last token must run, for its logits
-        cached = self.pages.find(sequence.digest_pages(reusable)[:reusable]) if self._prefix_cache else []
-        fresh = reusable + 1 - len(cached)
-        headroom = len(self._running)  # a page each, or admitting would lead straight to preempting
-        if fresh + self.pages.count_idle(cached) + headroom > self.pages.available:
-            return None
+        return None
 
-        self.pages.hold(cached)
-        sequence.pages = cached + [self.pages.take() for _ in range(fresh)]
-        sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
-        if len(sequence.tokens) == len(sequence.job.prompt):
-            sequence.cached_tokens = sequence.computed
+    def _admit_next(self, plan: Plan) -> Sequence | None:
+        """Start the first waiting sequence, if there is room for it."""
+        if not self._waiting or not self._free_request_indices:
+            return None
+        sequence = self._waiting[0]
+        if sequence.tokens_in_flight:
+            return None  # it was preempted, and can't be recomputed until its last token is known
+        if not self._allocate_prompt_pages(sequence):
+            return None
         sequence.request_index = self._free_request_indices.pop()
         self._running.append(self._waiting.popleft())
         plan.admitted.append(sequence)
         return sequence
 
-    def _publish(self, sequence: Sequence) -> None:
-        if not self._prefix_cache:
-            return
-        full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
-        for index in range(sequence.published, full):
-            self.pages.publish(sequence.pages[index], sequence.digest_pages(full)[index])
-        sequence.published = full
+    def _allocate_prompt_pages(self, sequence: Sequence) -> bool:
+        """Give a sequence pages for all its tokens, cached ones first. Return False if there are too few."""
+        page_count = -(-len(sequence.tokens) // PAGE_SIZE)
+        # The last page is never taken from the cache: the last token must be computed, for its logits.
+        cached_pages = self._find_cached_pages(sequence, page_count - 1)
+        new_page_count = page_count - len(cached_pages)
+        # Each running sequence keeps a page in reserve, or an admission would lead straight to a preemption.
+        headroom = len(self._running)
+        needed = new_page_count + self.page_pool.count_evictable(cached_pages) + headroom
+        if needed > self.page_pool.available:
+            return False
 
-    def _evict(self, sequence: Sequence) -> None:
-        self._publish(sequence)
+        self.page_pool.retain(cached_pages)
+        sequence.pages = cached_pages + [self.page_pool.allocate() for _ in range(new_page_count)]
+        sequence.published_pages = len(cached_pages)
+        sequence.computed_tokens = len(cached_pages) * PAGE_SIZE
+        has_generated = len(sequence.tokens) > len(sequence.job.prompt)
+        if not has_generated:
+            sequence.cached_tokens = sequence.computed_tokens
+        return True
+
+    def _find_cached_pages(self, sequence: Sequence, max_pages: int) -> list[int]:
+        if not self._has_prefix_cache:
+            return []
+        sequence.hash_pages(max_pages)
+        return self.page_pool.find_prefix(sequence.page_hashes[:max_pages])
+
+    def _publish_full_pages(self, sequence: Sequence) -> None:
+        """Offer the prefix cache each page whose tokens are all computed, and all known."""
+        if not self._has_prefix_cache:
+            return
+        full_pages = min(sequence.computed_tokens, len(sequence.tokens)) // PAGE_SIZE
+        for index in range(sequence.published_pages, full_pages):
+            sequence.hash_pages(index + 1)
+            self.page_pool.publish(sequence.pages[index], sequence.page_hashes[index])
+        sequence.published_pages = full_pages
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self._waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        """Take back a sequence's pages and request index. Its full pages stay in the prefix cache."""
+        self._publish_full_pages(sequence)
         self._running.remove(sequence)
         self._free_request_indices.append(sequence.request_index)
-        self.pages.release(sequence.pages)
+        self.page_pool.release(sequence.pages)
         sequence.pages = []
         sequence.decoding = False
         sequence.runner_state = None

@@ -1,4 +1,4 @@
-"""Servers that answer as vLLM 0.33 and SGLang 0.5.23 do by their source, and say what they are told to."""
+"""Fake servers that follow the source of vLLM 0.33 and SGLang 0.5.23, and generate scripted tokens."""
 
 import asyncio
 import json
@@ -13,10 +13,11 @@ from streamsvc.pipeline.model_files import CodecOptions
 from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
 from tests.families import Family
 
-HANG, DROP = "hang", "drop"
+HANG = "hang"  # in place of an event: the stream goes silent
+DROP = "drop"  # in place of an event: the connection is reset
 
 
-class StandIn:
+class FakeEngine:
     """A request is answered by the next of `upcoming`, or else with `script`.
 
     An answer is a status with a body, or a list of events, among which `HANG` and `DROP` may be.
@@ -24,9 +25,14 @@ class StandIn:
 
     def __init__(self, marked="Hi⟦<|im_end|>⟧", *, key=None, **settings):
         self.family = Family("tiny-qwen3")
-        self.script, self.key, self.settings = self.family.ids(marked), key, settings
-        self.spell = lambda ids: self.family.tokenizer.decode(ids)
-        self.healthy, self.upcoming, self.bodies, self.open = True, [], [], 0
+        self.script = self.family.ids(marked)
+        self.key = key
+        self.settings = settings
+        self.detokenize = lambda ids: self.family.tokenizer.decode(ids)
+        self.healthy = True
+        self.upcoming = []
+        self.bodies = []  # of the requests to generate so far
+        self.open_streams = 0
 
     async def handle(self, request):
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
@@ -37,10 +43,13 @@ class StandIn:
             card = {"id": "theirs", "owned_by": self.settings.get("owner", self.kind), "max_model_len": 4096}
             return web.json_response({"data": [card]})
         if request.path == "/detokenize":
-            return web.json_response({self.spelling: self.spell((await request.json())["tokens"])})
+            return web.json_response(
+                {self.detokenized_key: self.detokenize((await request.json())["tokens"])}
+            )
         if request.path != self.path:
             return web.json_response(self.pages[request.path])
-        self.bodies.append(body := await request.json())
+        body = await request.json()
+        self.bodies.append(body)
         answer = self.upcoming.pop(0) if self.upcoming else self.answer(body)
         if isinstance(answer, tuple):
             return web.json_response(answer[1], status=answer[0])
@@ -49,14 +58,17 @@ class StandIn:
     def tokens(self, limit, stop_ids):
         """Each id that is generated, with its finish reason."""
         for count, id in enumerate(self.script, 1):
-            finish = "stop" if id in stop_ids else "length" if count in (limit, len(self.script)) else None
-            yield id, finish
-            if finish:
+            if id in stop_ids:
+                yield id, "stop"
                 return
+            if count in (limit, len(self.script)):
+                yield id, "length"
+                return
+            yield id, None
 
     async def _stream(self, request, events):
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        self.open += 1
+        self.open_streams += 1
         try:
             await response.prepare(request)
             await response.write(b": ping\n\n")
@@ -73,15 +85,17 @@ class StandIn:
             await response.write(b"data: [DONE]\n\n")
             return response
         finally:
-            self.open -= 1
+            self.open_streams -= 1
 
 
 def _check_grammar(source):
     assert not LLMatcher.validate_grammar(grammar_from("grammar", source))
 
 
-class Vllm(StandIn):
-    kind, path, spelling = "vllm", "/v1/completions", "prompt"
+class Vllm(FakeEngine):
+    kind = "vllm"
+    path = "/v1/completions"
+    detokenized_key = "prompt"
 
     @property
     def pages(self):
@@ -92,7 +106,9 @@ class Vllm(StandIn):
         return {"choices": [{"index": 0, "text": "", "token_ids": ids, "finish_reason": finish} | more]}
 
     def answer(self, body):
-        assert (body["model"], body["return_token_ids"], body["top_k"] >= 0) == ("theirs", True, True)
+        assert body["model"] == "theirs"
+        assert body["return_token_ids"] is True
+        assert body["top_k"] >= 0
         if "structured_outputs" in body:
             _check_grammar(body["structured_outputs"]["grammar"])
         events = [self.chunk([], prompt_token_ids=body["prompt"])]
@@ -105,8 +121,10 @@ class Vllm(StandIn):
         return [*events, {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 3}}}]
 
 
-class Sglang(StandIn):
-    kind, path, spelling = "sglang", "/generate", "text"
+class Sglang(FakeEngine):
+    kind = "sglang"
+    path = "/generate"
+    detokenized_key = "text"
     _KEYS = frozenset(
         {"max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"}
         | {"frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos", "sampling_seed", "ebnf"}
@@ -128,7 +146,8 @@ class Sglang(StandIn):
             return 400, {"error": "bad sampling_params"}
         if "ebnf" in params:
             _check_grammar(params["ebnf"])
-        events, ids = [], []
+        events = []
+        ids = []
         for id, finish in self.tokens(params.get("max_new_tokens", 128), params["stop_token_ids"]):
             ids.append(id)
             sent = [id] if self.settings.get("incremental_streaming_output") else list(ids)
@@ -141,8 +160,8 @@ class Sglang(StandIn):
 
 
 @asynccontextmanager
-async def running(stand_in):
-    server = web.Server(stand_in.handle, handler_cancellation=True, access_log=None)
+async def running(fake):
+    server = web.Server(fake.handle, handler_cancellation=True, access_log=None)
     runner = web.ServerRunner(server, shutdown_timeout=0.01)
     await runner.setup()
     try:
@@ -154,11 +173,12 @@ async def running(stand_in):
 
 
 def in_front_of(url, folder, max_model_len=None, **options):
-    engine, upstream = EngineOptions(max_model_len=max_model_len), UpstreamOptions(url, **options)
+    engine = EngineOptions(max_model_len=max_model_len)
+    upstream = UpstreamOptions(url, **options)
     return open_pipeline(ServiceOptions(folder, "ours", CodecOptions(), engine, upstream))
 
 
 @asynccontextmanager
-async def pipeline_over(stand_in, **options):
-    async with running(stand_in) as url, in_front_of(url, stand_in.family.folder, **options) as pipeline:
+async def pipeline_over(fake, **options):
+    async with running(fake) as url, in_front_of(url, fake.family.folder, **options) as pipeline:
         yield pipeline

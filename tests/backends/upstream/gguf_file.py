@@ -22,7 +22,8 @@ def write_gguf(folder, path):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
-        if count := heads.get(name.split(".")[-2]):  # its RoPE pairs neighbours, and transformers' halves
+        # llama.cpp's RoPE pairs neighbouring elements of a head, where transformers' pairs its two halves.
+        if count := heads.get(name.split(".")[-2]):
             tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
         data = tensor.half() if tensor.dim() == 2 else tensor.float()
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data.numpy())
@@ -33,7 +34,8 @@ def write_gguf(folder, path):
 
 
 def _add_tokenizer(writer, spec, config):
-    vocab, special = spec["model"]["vocab"], {token["content"] for token in spec["added_tokens"]}
+    vocab = spec["model"]["vocab"]
+    special = {token["content"] for token in spec["added_tokens"]}
     tokens = sorted(vocab, key=vocab.get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")

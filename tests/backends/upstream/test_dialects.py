@@ -1,4 +1,4 @@
-"""vLLM and SGLang, as stand-ins."""
+"""The upstream backend and its dialects, in front of fake vLLM and SGLang servers."""
 
 import asyncio
 from functools import partial
@@ -17,8 +17,8 @@ HI = Family("tiny-qwen3").ids("Hi")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("streamsvc.backends.upstream.backend.RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr("streamsvc.backends.upstream.backend.WATCH_SECONDS", 0.01)
+    monkeypatch.setattr("streamsvc.backends.upstream.backend.RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr("streamsvc.backends.upstream.backend.HEALTH_CHECK_INTERVAL", 0.01)
 
 
 async def chat(pipeline, **fields):
@@ -27,26 +27,28 @@ async def chat(pipeline, **fields):
 
 @each_engine
 async def test_ids_usage_logprobs_and_finish_reasons(engine):
-    stand_in = engine("⟦<think>⟧é🙂 </think>⟦</think>⟧好⟦<|im_end|>⟧more", key="secret")
-    async with pipeline_over(stand_in, api_key="secret") as pipeline:
-        whole, cut = await chat(pipeline, logprobs=True, top_logprobs=1), await chat(pipeline, max_tokens=3)
+    fake = engine("⟦<think>⟧é🙂 </think>⟦</think>⟧好⟦<|im_end|>⟧more", key="secret")
+    async with pipeline_over(fake, api_key="secret") as pipeline:
+        whole = await chat(pipeline, logprobs=True, top_logprobs=1)
+        cut = await chat(pipeline, max_tokens=3)
         assert pipeline.backend.max_model_len == (4096 if engine is Vllm else 4090)
     assert (whole.reasoning, whole.content, whole.finish_reason) == ("é🙂 </think>", "好", "stop")
-    assert whole.token_ids == stand_in.script[: whole.usage.completion_tokens]
+    assert whole.token_ids == fake.script[: whole.usage.completion_tokens]
     assert [(token.id, token.top[0].id) for token in whole.logprobs] == [
         (id, 7) for id in whole.token_ids[:-1]
     ]
     assert (cut.finish_reason, cut.usage.completion_tokens, cut.usage.cached_tokens) == ("length", 3, 3)
-    sent = stand_in.bodies[0]
-    assert sent.get("prompt", sent.get("input_ids")) == stand_in.family.reference(HELLO)
+    sent = fake.bodies[0]
+    assert sent.get("prompt", sent.get("input_ids")) == fake.family.reference(HELLO)
 
 
 async def test_every_sampling_value_is_sent_in_each_engines_words():
     shared = {"temperature": 0.5, "top_p": 0.9, "min_p": 0.1, "presence_penalty": 1, "frequency_penalty": -1}
     shared |= {"repetition_penalty": 1.5, "logit_bias": {"5": 2}}
-    vllm, sglang = Vllm(), Sglang(enable_deterministic_inference=True)
-    for stand_in in (vllm, sglang):
-        async with pipeline_over(stand_in) as pipeline:
+    vllm = Vllm()
+    sglang = Sglang(enable_deterministic_inference=True)
+    for fake in (vllm, sglang):
+        async with pipeline_over(fake) as pipeline:
             await chat(pipeline, **shared, seed=11, max_tokens=9)
     assert vllm.bodies[0].items() >= (shared | {"seed": 11, "top_k": 0, "max_tokens": 9}).items()
     expected = shared | {"sampling_seed": 11, "top_k": -1, "max_new_tokens": 9}
@@ -55,9 +57,10 @@ async def test_every_sampling_value_is_sent_in_each_engines_words():
 
 @pytest.mark.parametrize("engine", [Vllm, partial(Sglang, grammar_backend="llguidance")])
 async def test_a_grammar_is_passed_on(engine):
-    async with pipeline_over(stand_in := engine()) as pipeline:
+    fake = engine()
+    async with pipeline_over(fake) as pipeline:
         await chat(pipeline, tools=[tool()], tool_choice="required")
-    body = stand_in.bodies[0]
+    body = fake.bodies[0]
     assert "get_weather" in (
         body.get("sampling_params", {}).get("ebnf") or body["structured_outputs"]["grammar"]
     )
@@ -73,10 +76,11 @@ async def test_a_grammar_is_passed_on(engine):
     ],
 )
 async def test_what_the_engine_would_not_honour_is_refused_before_the_stream(engine, fields, cause):
-    async with pipeline_over(stand_in := engine()) as pipeline:
+    fake = engine()
+    async with pipeline_over(fake) as pipeline:
         with pytest.raises(RequestError, match=cause) as refusal:
             await pipeline.accept({"messages": HELLO} | fields)
-    assert (refusal.value.status, stand_in.bodies) == (400, [])
+    assert (refusal.value.status, fake.bodies) == (400, [])
 
 
 def _error(status):
@@ -113,12 +117,12 @@ def _abort(status):
     ],
 )
 async def test_a_failure_is_a_typed_error_and_is_retried_only_before_a_token(engine, answer, code, attempts):
-    stand_in = engine()
-    stand_in.upcoming = [answer] * attempts
-    async with pipeline_over(stand_in, timeout=0.3 if code == "upstream_timeout" else 60) as pipeline:
+    fake = engine()
+    fake.upcoming = [answer] * attempts
+    async with pipeline_over(fake, timeout=0.3 if code == "upstream_timeout" else 60) as pipeline:
         generation = await pipeline.accept({"messages": HELLO})
         frames = [frame async for batch in generation.batches() for frame in batch]
-        assert (generation.error.code, len(stand_in.bodies)) == (code, attempts)
+        assert (generation.error.code, len(fake.bodies)) == (code, attempts)
         assert "why" in generation.error.message or "why" not in str(answer)
         assert "".join(frame.text for frame in frames[1:]) in ("", "Hi")
         assert (await chat(pipeline)).content == "Hi"
@@ -126,48 +130,54 @@ async def test_a_failure_is_a_typed_error_and_is_retried_only_before_a_token(eng
 
 @each_engine
 async def test_a_busy_engine_is_asked_again(engine):
-    (stand_in := engine()).upcoming = [(503, _error(503)), [DROP]]
-    async with pipeline_over(stand_in) as pipeline:
+    fake = engine()
+    fake.upcoming = [(503, _error(503)), [DROP]]
+    async with pipeline_over(fake) as pipeline:
         assert (await chat(pipeline)).content == "Hi"
 
 
 @each_engine
-async def test_cancelling_hangs_up(engine):
-    (stand_in := engine()).upcoming = [[HANG]]
-    async with pipeline_over(stand_in) as pipeline:
+async def test_cancelling_closes_the_connection(engine):
+    fake = engine()
+    fake.upcoming = [[HANG]]
+    async with pipeline_over(fake) as pipeline:
         generation = await pipeline.accept({"messages": HELLO})
         reply = asyncio.create_task(generation.reply())
-        await eventually(lambda: stand_in.open)
+        await eventually(lambda: fake.open_streams)
         generation.cancel()
         assert (await reply).finish_reason == "cancelled"
-        await eventually(lambda: not stand_in.open)
+        await eventually(lambda: not fake.open_streams)
 
 
 async def test_health_follows_the_engine_and_its_vocabulary():
-    async with pipeline_over(stand_in := Vllm()) as pipeline:
-        backend, spell, stand_in.healthy = pipeline.backend, stand_in.spell, False
+    fake = Vllm()
+    async with pipeline_over(fake) as pipeline:
+        backend = pipeline.backend
+        detokenize = fake.detokenize
+        fake.healthy = False
         await eventually(lambda: backend.fault)
         with pytest.raises(RequestError) as refusal:
             await chat(pipeline)
         assert refusal.value.status == 503
-        stand_in.healthy, stand_in.spell = True, lambda ids: spell([id + 1 for id in ids])
+        fake.healthy = True
+        fake.detokenize = lambda ids: detokenize([id + 1 for id in ids])
         await eventually(lambda: "another vocabulary" in backend.fault.message)
-        stand_in.spell = spell
+        fake.detokenize = detokenize
         await eventually(lambda: not backend.fault)
         assert (await chat(pipeline)).content == "Hi"
 
 
-async def test_what_cannot_be_the_engine_is_refused_at_the_start():
+async def test_an_unusable_engine_is_refused_at_the_start():
     renamed = Vllm()
-    renamed.spell = lambda ids: renamed.family.tokenizer.decode(ids).replace("</think>", "<unused>")
-    for stand_in, options, cause in [
+    renamed.detokenize = lambda ids: renamed.family.tokenizer.decode(ids).replace("</think>", "<unused>")
+    for fake, options, cause in [
         (renamed, {}, "is '<unused>' there, and '</think>' here"),
         (Vllm(key="secret"), {}, "--upstream-api-key"),
         (Vllm(owner="a router"), {}, "--upstream-kind"),
         (Vllm(), {"max_model_len": 5000}, "window of 4096"),
     ]:
         with pytest.raises(LoadError, match=cause):
-            async with pipeline_over(stand_in, **options):
+            async with pipeline_over(fake, **options):
                 pass
     async with pipeline_over(Vllm(owner="a router"), kind="vllm") as pipeline:
         assert (await chat(pipeline)).content == "Hi"
@@ -180,8 +190,9 @@ async def test_what_cannot_be_the_engine_is_refused_at_the_start():
 
 async def test_offline_use():
     def batch(url):
-        with LLM(stand_in.family.folder, upstream=f"{url}/v1/") as llm:
+        with LLM(fake.family.folder, upstream=f"{url}/v1/") as llm:
             return [reply.content for reply in llm.chat([HELLO] * 3, progress=False)]
 
-    async with running(stand_in := Sglang()) as url:
+    fake = Sglang()
+    async with running(fake) as url:
         assert await asyncio.to_thread(batch, url) == ["Hi"] * 3

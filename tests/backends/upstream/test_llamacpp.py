@@ -1,4 +1,4 @@
-"""In front of a real `llama-server`, with SmolLM2."""
+"""The upstream backend, in front of a real `llama-server`, with SmolLM2."""
 
 import asyncio
 import json
@@ -28,7 +28,7 @@ def until(condition):
             if condition():
                 return
         time.sleep(0.05)
-    pytest.fail("it never came to hold")
+    pytest.fail("the condition was not met in time")
 
 
 class LlamaServer:
@@ -57,7 +57,8 @@ class LlamaServer:
 
 @pytest.fixture(scope="module")
 def llama(smollm, tmp_path_factory):
-    llama = LlamaServer(need("llama-server"), model := tmp_path_factory.mktemp("gguf") / "smollm.gguf")
+    model = tmp_path_factory.mktemp("gguf") / "smollm.gguf"
+    llama = LlamaServer(need("llama-server"), model)
     write_gguf(smollm, model)
     try:
         llama.start()
@@ -74,17 +75,18 @@ def server(smollm, llama):
 
 
 @pytest.mark.parametrize(
-    ("start", "has"), [("The capital of France is", "Paris"), ("好🙂 好🙂 好🙂 好🙂 好🙂", "好🙂")]
+    ("start", "expected_text"), [("The capital of France is", "Paris"), ("好🙂 好🙂 好🙂 好🙂 好🙂", "好🙂")]
 )
-async def test_greedy_text_equals_its_own(server, llama, start, has):
+async def test_greedy_text_equals_that_of_a_direct_request(server, llama, start, expected_text):
     body = {"messages": [user("Go on."), {"role": "assistant", "content": start}], "temperature": 0}
     body |= {"continue_final_message": True, "max_tokens": 12}
     prompt = fetch(server.port, "POST", "/tokenize", body)[1]["tokens"]
     async with Client(server.url) as client:
-        reply, again = await client.chat(**body), await client.chat(**body)
+        reply = await client.chat(**body)
+        again = await client.chat(**body)
     own = fetch(llama.port, "POST", "/completion", {"prompt": prompt, "temperature": 0, "n_predict": 12})[1]
     assert reply.content.rstrip() == own["content"].rstrip(" \ufffd")  # its stream leaves out a cut character
-    assert has in reply.content
+    assert expected_text in reply.content
     assert reply.usage.completion_tokens == own["tokens_predicted"]
     assert again.usage.cached_tokens == len(prompt) - 1
 

@@ -1,9 +1,14 @@
-"""Tiny random checkpoints of what our decoder doesn't cover. Their windows are shorter than the prompts."""
+"""Tiny random checkpoints that the fast path can't run. Their sliding windows are shorter than `PROMPTS`."""
+
+import random
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.engine.checkpoints import VOCAB
+
+PROMPTS = [random.Random(length).choices(range(1, VOCAB), k=length) for length in (30, 15, 1, 45)]
+COUNT = 10  # tokens to generate
 
 SIZES = {
     "vocab_size": VOCAB,

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import logging
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+import torch.nn.functional as F
+from safetensors.torch import save_file
 from transformers.utils import is_accelerate_available
 
 from streamsvc import LoadError
@@ -15,32 +18,31 @@ from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.backends.local.process import start_engine
 from streamsvc.engine.startup import load_engine
 from streamsvc.protocol.constraint import TokenTable
-from tests.engine.checkpoints import VOCAB, engine_over, greedy, load_runner, run, write_checkpoint
-from tests.engine.fallback.checkpoints import write_fallback
-from tests.engine.fallback.test_fallback import COUNT, PROMPTS
-
-
-def change_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def change_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+from tests.engine.checkpoints import (
+    VOCAB,
+    change_config,
+    change_tensors,
+    engine_over,
+    generate,
+    greedy,
+    load_runner,
+    write_checkpoint,
+)
+from tests.engine.fallback.checkpoints import COUNT, PROMPTS, write_fallback
 
 
 def load(folder, **options):
-    """An engine with short chunks, and what start-up said."""
+    """An `engine` with short chunks, and the `log` of its start-up."""
     reports = []
     runner = load_engine(folder, EngineOptions(**options), reports.append).runner
-    return engine_over(runner, budget=17), "\n".join(report.text for report in reports)
+    log = "\n".join(report.text for report in reports)
+    return SimpleNamespace(engine=engine_over(runner, budget=17), log=log)
 
 
 async def test_through_the_engine_process(tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    model, queues = write_fallback(tmp_path, "qwen3_5"), [asyncio.Queue() for _ in PROMPTS]
+    model = write_fallback(tmp_path, "qwen3_5")
+    queues = [asyncio.Queue() for _ in PROMPTS]
     async with start_engine(tmp_path, EngineOptions()) as engine:
         await engine.ready(TokenTable([bytes([n]) for n in range(VOCAB)], [0], [0]))
         assert (engine.max_model_len, engine.vocab_size) == (512, VOCAB)
@@ -56,10 +58,11 @@ async def test_through_the_engine_process(tmp_path, caplog):
 
 def test_start_up_names_the_path_and_the_reason(tmp_path):
     write_checkpoint(tmp_path, "qwen3")
-    assert "fast path" in load(tmp_path)[1]
+    assert "fast path" in load(tmp_path).log
     change_config(tmp_path, hidden_act="gelu")
-    said = load(tmp_path)[1]
-    assert "fallback path" in said and "hidden_act = gelu" in said
+    log = load(tmp_path).log
+    assert "fallback path" in log
+    assert "hidden_act = gelu" in log
 
 
 @pytest.mark.parametrize(
@@ -100,7 +103,9 @@ def test_pickled_weights_are_not_read(tmp_path):
 def test_a_config_does_not_choose_the_kernels(tmp_path):
     write_fallback(tmp_path, "llama")
     change_config(tmp_path, attn_implementation="flash_attention_2")
-    assert load_runner(tmp_path).model._module.config._attn_implementation == "sdpa"
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+        load_runner(tmp_path)  # start-up runs a few tokens
+    assert sdpa.called
 
 
 @pytest.mark.parametrize(("method", "reason"), [("awq", "gptqmodel"), ("novel", "doesn't know the method")])
@@ -123,15 +128,15 @@ def test_mxfp4_is_dequantised(tmp_path):
             powers = torch.randint(-5, -2, codes.shape[:-1])
             tensors[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
             tensors[f"{name}_scales"] = (powers + 127).to(torch.uint8)
-            model.get_parameter(name).data = (
-                (values[codes] * 2.0 ** powers[..., None]).flatten(2).mT.contiguous()
-            )
+            dequantised = values[codes] * 2.0 ** powers[..., None]
+            model.get_parameter(name).data = dequantised.flatten(2).mT.contiguous()
 
     change_tensors(tmp_path, quantise)
     change_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    engine, said = load(tmp_path)
-    assert "mxfp4 weights are dequantised" in said
-    assert run(engine, PROMPTS[:2], COUNT)[0] == [greedy(model, prompt, COUNT) for prompt in PROMPTS[:2]]
+    loaded = load(tmp_path)
+    assert "mxfp4 weights are dequantised" in loaded.log
+    prompts = PROMPTS[:2]
+    assert generate(loaded.engine, prompts, COUNT) == [greedy(model, prompt, COUNT) for prompt in prompts]
 
 
 def test_fp8_is_dequantised_where_transformers_has_accelerate(tmp_path):
@@ -146,7 +151,7 @@ def test_fp8_is_dequantised_where_transformers_has_accelerate(tmp_path):
     change_tensors(tmp_path, quantise)
     change_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
     if is_accelerate_available():
-        assert run(load(tmp_path)[0], PROMPTS[:1], COUNT)[0] == [greedy(model, PROMPTS[0], COUNT)]
+        assert generate(load(tmp_path).engine, [PROMPTS[0]], COUNT) == [greedy(model, PROMPTS[0], COUNT)]
     else:
         with pytest.raises(LoadError, match=r"quantised with fp8.*accelerate.*--upstream"):
             load(tmp_path)
@@ -165,7 +170,7 @@ class SumConfig(PreTrainedConfig):
     model_type = "sum"
 
 
-class Sum(PreTrainedModel):
+class SumModel(PreTrainedModel):
     config_class = SumConfig
 
     def __init__(self, config):
@@ -174,27 +179,30 @@ class Sum(PreTrainedModel):
         self.post_init()
 
     def forward(self, input_ids, cache=None, **_):
-        habit, before = self.config.habit, 0 if cache is None else cache
-        if habit == "forgets" and input_ids.shape[1] > 1:
+        cache_flaw = self.config.cache_flaw
+        before = 0 if cache is None else cache
+        if cache_flaw == "ignored by chunks" and input_ids.shape[1] > 1:
             before = 0
-        if habit == "hoards" and cache is not None:
+        if cache_flaw == "kept in the model" and cache is not None:
             before = self.total
         self.total = before + input_ids.sum(1, keepdim=True)
         logits = self.table(self.total % self.config.vocab_size)
-        return dict(logits=logits) if habit == "keeps nothing" else dict(logits=logits, cache=self.total)
+        if cache_flaw == "not returned":
+            return dict(logits=logits)
+        return dict(logits=logits, cache=self.total)
 """
 
 
 @pytest.fixture
 def own_code(tmp_path, monkeypatch):
-    """A model whose next token is the sum of all so far, with a habit in how it treats its cache."""
+    """A model whose next token is the sum of all so far, and whose config can give its cache a flaw."""
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     folder = tmp_path / "model"
     folder.mkdir()
     (folder / "summing.py").write_text(OWN_CODE.format(marker=str(folder / "ran")))
-    classes = {"AutoConfig": "summing.SumConfig", "AutoModelForCausalLM": "summing.Sum"}
-    config = {"model_type": "sum", "vocab_size": VOCAB, "auto_map": classes, "habit": "sound"}
+    classes = {"AutoConfig": "summing.SumConfig", "AutoModelForCausalLM": "summing.SumModel"}
+    config = {"model_type": "sum", "vocab_size": VOCAB, "auto_map": classes, "cache_flaw": None}
     (folder / "config.json").write_text(json.dumps(config))
     save_file({"table.weight": torch.eye(VOCAB)}, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -209,18 +217,19 @@ def test_own_code_does_not_run_without_the_flag(own_code, model_type):
 
 
 @pytest.mark.parametrize(
-    ("habit", "message"), [("sound", "its own code"), ("forgets", "in chunks"), ("keeps nothing", "no cache")]
+    ("cache_flaw", "message"),
+    [(None, "its own code"), ("ignored by chunks", "in chunks"), ("not returned", "no cache")],
 )
-def test_own_code_runs_with_the_flag_whatever_its_cache_can_do(own_code, habit, message):
-    change_config(own_code, habit=habit)
-    engine, said = load(own_code, trust_remote_code=True)
-    assert message in said and (own_code / "ran").exists()
-    assert run(engine, PROMPTS, 4)[0] == [
-        [sum(prompt) * 2**n % VOCAB for n in range(4)] for prompt in PROMPTS
-    ]
+def test_own_code_runs_with_the_flag_whatever_its_cache_can_do(own_code, cache_flaw, message):
+    change_config(own_code, cache_flaw=cache_flaw)
+    loaded = load(own_code, trust_remote_code=True)
+    assert message in loaded.log
+    assert (own_code / "ran").exists()
+    expected = [[sum(prompt) * 2**n % VOCAB for n in range(4)] for prompt in PROMPTS]
+    assert generate(loaded.engine, PROMPTS, 4) == expected
 
 
 def test_a_model_that_would_mix_requests_is_refused(own_code):
-    change_config(own_code, habit="hoards")
+    change_config(own_code, cache_flaw="kept in the model")
     with pytest.raises(LoadError, match=r"outside of its cache.*--upstream"):
         load(own_code, trust_remote_code=True)

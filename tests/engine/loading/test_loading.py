@@ -1,8 +1,9 @@
+"""Which configs and checkpoints the fast path takes, leaves to the fallback, or refuses."""
+
 import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from streamsvc import LoadError
@@ -11,7 +12,14 @@ from streamsvc.backends.local.process import check_before_download
 from streamsvc.engine.models import ARCHITECTURES, parse_config
 from streamsvc.engine.models.config import NeedsFallback
 from streamsvc.engine.startup import check_runnable, load_engine
-from tests.engine.checkpoints import engine_over, load_model, load_runner, run, write_checkpoint
+from tests.engine.checkpoints import (
+    change_tensors,
+    engine_over,
+    generate,
+    load_model,
+    load_runner,
+    write_checkpoint,
+)
 
 CONFIG = {
     "model_type": "llama",
@@ -49,16 +57,15 @@ def test_what_the_fast_path_lacks_is_named_and_left_to_transformers(tmp_path, op
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_a_key_that_an_architecture_does_not_know_is_named(model_type):
     config = CONFIG | {"model_type": model_type, "num_key_value_heads": 1}
-    assert parse_config(config | {"use_cache": False, "unsloth_version": "1", "novel": None}) == parse_config(
-        config
-    )
+    harmless = {"use_cache": False, "unsloth_version": "1", "novel": None}
+    assert parse_config(config | harmless) == parse_config(config)
     for value in (2.0, False, 0, []):
         with pytest.raises(NeedsFallback, match="embedding_multiplier"):
             parse_config(config | {"embedding_multiplier": value})
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_a_silent_config_gets_transformers_defaults(model_type):
+def test_a_config_with_keys_left_out_gets_transformers_defaults(model_type):
     given = CONFIG | {"model_type": model_type, "num_attention_heads": 32, "hidden_size": 64}
     ours = parse_config(given)
     saved = parse_config(json.loads(AutoConfig.for_model(**given).to_json_string(use_diff=False)))
@@ -117,9 +124,7 @@ def folder(tmp_path):
 
 
 def load_with(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
+    change_tensors(folder, change)
     return load_model(folder)
 
 
@@ -144,10 +149,10 @@ def test_a_stored_head_is_shared_only_if_it_equals_the_embedding(folder):
 
 
 def test_a_config_saved_on_windows_gives_the_same_model(folder):
-    expected = run(engine_over(load_runner(folder)), [[1, 2, 3]], 4)[0]
+    expected = generate(engine_over(load_runner(folder)), [[1, 2, 3]], 4)
     text = (folder / "config.json").read_text()
     (folder / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert run(engine_over(load_runner(folder)), [[1, 2, 3]], 4)[0] == expected
+    assert generate(engine_over(load_runner(folder)), [[1, 2, 3]], 4) == expected
 
 
 def test_weights_load_with_a_progress_bar(folder):
@@ -168,10 +173,11 @@ def test_a_damaged_or_absent_file(folder):
 
 
 def test_a_small_cache_shortens_the_window_unless_that_was_asked_for(folder):
-    reports, size = [], 100 * 2 * 2 * 2 * 12 * 4  # a hundred tokens
-    assert (
-        load_engine(folder, EngineOptions(kv_cache_size=size), reports.append).runner.capacity.max_len == 96
-    )
+    token_bytes = 2 * 2 * 2 * 12 * 4  # keys and values, of 2 layers of 2 heads of 12 floats
+    size = 100 * token_bytes
+    reports = []
+    engine = load_engine(folder, EngineOptions(kv_cache_size=size), reports.append)
+    assert engine.runner.capacity.max_len == 96
     assert [report for report in reports if report.warning and "96 tokens" in report.text]
     with pytest.raises(LoadError, match="--kv-cache-size"):
         load_engine(folder, EngineOptions(kv_cache_size=size, max_model_len=200), print)

@@ -1,3 +1,5 @@
+"""Free memory, from made-up /proc and cgroup files."""
+
 import pytest
 
 from streamsvc.engine.loading.memory import free_host_bytes

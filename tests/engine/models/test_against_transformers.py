@@ -7,20 +7,24 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from streamsvc.backends.interface import Sampling
+from streamsvc.backends.interface import Job, Sampling
+from streamsvc_kernels.constants import PAGE_SIZE
 from tests.engine.checkpoints import (
-    ARCHITECTURES,
+    TINY_MODELS,
     VOCAB,
     engine_over,
+    generate,
     greedy,
+    greedy_batch,
     load_model,
     load_runner,
-    run,
+    run_jobs,
     tensor_runner,
+    tokens_of,
     write_checkpoint,
 )
 
-COUNT = 36
+COUNT = 36  # tokens to generate
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a poem about rain.",
@@ -28,84 +32,91 @@ QUESTIONS = [
     "Hi",
     "Name a bird.",
 ]
+LONGEST = 2  # the index of the longest prompt
 
 
-@pytest.fixture(scope="module", params=[*ARCHITECTURES, "smollm"])
+@pytest.fixture(scope="module", params=[*TINY_MODELS, "smollm"])
 def case(request, tmp_path_factory):
+    """A checkpoint as transformers' model and as our runner, with prompts and transformers' replies."""
     if request.param == "smollm":
         folder = request.getfixturevalue("smollm")
-        model, tokenizer = (
-            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
-            AutoTokenizer.from_pretrained(folder),
-        )
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
         chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     else:
         folder = tmp_path_factory.mktemp(request.param)
-        model, choose = write_checkpoint(folder, request.param), random.Random(1).choices
-        prompts = [choose(range(VOCAB), k=length) for length in (33, 16, 90, 1, 48)]
-    expected = [greedy(model, prompt, COUNT) for prompt in prompts]
+        model = write_checkpoint(folder, request.param)
+        rng = random.Random(1)
+        prompts = [rng.choices(range(VOCAB), k=length) for length in (33, 16, 90, 1, 48)]
+    expected = greedy_batch(model, prompts, COUNT)
     runner = load_runner(folder, dtype="float32")
-    assert runner.shares_pages  # the fallback would agree with transformers too
+    assert runner.shares_pages  # it is not the fallback's runner, which would agree with transformers too
     return SimpleNamespace(folder=folder, model=model, prompts=prompts, expected=expected, runner=runner)
 
 
 def test_alone(case):
     for prompt, expected in zip(case.prompts, case.expected, strict=True):
-        assert run(engine_over(case.runner), [prompt], COUNT)[0] == [expected]
+        assert generate(engine_over(case.runner), [prompt], COUNT) == [expected]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_batched(case, overlap):
-    assert run(engine_over(case.runner, overlap=overlap), case.prompts, COUNT)[0] == case.expected
+    assert generate(engine_over(case.runner, overlap=overlap), case.prompts, COUNT) == case.expected
 
 
 def test_chunked_prefill(case):
-    assert run(engine_over(case.runner, budget=13, overlap=True), case.prompts, COUNT)[0] == case.expected
+    assert generate(engine_over(case.runner, budget=13, overlap=True), case.prompts, COUNT) == case.expected
 
 
 def test_cached_prefix(case):
-    engine, prompt, expected = engine_over(case.runner), case.prompts[2], case.expected[2]
-    run(engine, [prompt], 21)
-    tokens, outputs = run(engine, [prompt, prompt + expected[:20]], 16)
-    assert tokens == [expected[:16], expected[20:]]
-    assert [output.cached_tokens for output in outputs] == [(len(prompt) + n) // 16 * 16 for n in (-1, 19)]
+    engine = engine_over(case.runner)
+    prompt = case.prompts[LONGEST]
+    expected = case.expected[LONGEST]
+    generate(engine, [prompt], 21)
+
+    jobs = [Job(prompt, 16), Job(prompt + expected[:20], 16)]
+    repeated, continued = run_jobs(engine, jobs)
+    assert tokens_of(repeated) == expected[:16]
+    assert tokens_of(continued) == expected[20:]
+    for job, outputs in zip(jobs, [repeated, continued], strict=True):
+        full_pages_before_last_token = (len(job.prompt) - 1) // PAGE_SIZE
+        assert outputs[-1].cached_tokens == full_pages_before_last_token * PAGE_SIZE
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_after_preemption(case, overlap):
     engine = engine_over(case.runner, pages=11, budget=40, overlap=overlap)
-    assert run(engine, case.prompts, COUNT)[0] == case.expected
+    assert generate(engine, case.prompts, COUNT) == case.expected
     assert engine.scheduler.preemptions
 
 
 def test_reference_operations(case):
     """Through the runner that CUDA uses: its buckets, its static buffers, and launching ahead."""
     engine = engine_over(tensor_runner(load_model(case.folder)), budget=50, overlap=True)
-    assert run(engine, case.prompts, 8)[0] == [tokens[:8] for tokens in case.expected]
+    assert generate(engine, case.prompts, 8) == [tokens[:8] for tokens in case.expected]
 
 
 def test_repetition_penalty(case):
-    expected = greedy(case.model, case.prompts[0], 16, repetition_penalty=1.5)
-    assert run(engine_over(case.runner), case.prompts[:1], 16, Sampling(repetition_penalty=1.5))[0] == [
-        expected
-    ]
+    prompt = case.prompts[0]
+    expected = greedy(case.model, prompt, 16, repetition_penalty=1.5)
+    assert generate(engine_over(case.runner), [prompt], 16, Sampling(repetition_penalty=1.5)) == [expected]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.08), ("float16", 0.01)])
 def test_16_bit_logits(case, dtype, tolerance):
     """The root-mean-square error over eight decode steps, as a share of the logits' standard deviation."""
-    runner, prompt = load_runner(case.folder, dtype=dtype), case.prompts[2]
-    rows, launch = [], runner.launch
+    runner = load_runner(case.folder, dtype=dtype)
+    prompt = case.prompts[LONGEST]
+    engine = engine_over(runner)
+    engine.add(0, Job(prompt, 9))
+    tokens = engine.step()[0].token_ids  # the prefill
+    logits = []
+    while engine.busy:
+        tokens += engine.step()[0].token_ids
+        logits.append(runner.logits[0].to("cpu", torch.float32, copy=True))
 
-    def recording(plan):
-        wait = launch(plan)
-        rows.append(runner.logits[0].to("cpu", torch.float32, copy=True))
-        return wait
-
-    runner.launch = recording
-    (tokens,), _ = run(engine_over(runner), [prompt], 9)
     with torch.no_grad():
-        expected = case.model(torch.tensor([prompt + tokens[:-1]])).logits[0, -8:]
-    error = (torch.stack(rows[1:]) - expected).square().mean().sqrt() / expected.std(-1).mean()
-    assert error < tolerance
+        expected = case.model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=8).logits[0]
+    rms_error = (torch.stack(logits) - expected).square().mean().sqrt()
+    assert rms_error / expected.std(-1).mean() < tolerance

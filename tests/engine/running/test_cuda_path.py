@@ -68,43 +68,47 @@ def test_buckets():
 
 
 @pytest.fixture(scope="module")
-def fast(tmp_path_factory):
+def good_runner(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checked")
     write_checkpoint(folder, "qwen3")
     return tensor_runner(load_model(folder, torch.bfloat16))
 
 
-def runner_with(fast, **changes):
-    return tensor_runner(fast.model, SimpleNamespace(**vars(reference) | changes))
+def runner_with(runner, **changes):
+    """Another runner of the same model, with some of the reference operations replaced."""
+    return tensor_runner(runner.model, SimpleNamespace(**vars(reference) | changes))
 
 
-def test_the_self_check_passes_a_sound_runner(fast):
+def test_the_self_check_passes_a_sound_runner(good_runner):
     reports = []
-    assert checked_runner(lambda: fast, runner_with(fast), reports.append) is fast
+    assert checked_runner(lambda: good_runner, runner_with(good_runner), reports.append) is good_runner
     assert not reports
 
 
-def short_sighted(q, cache, sequences):
+def attention_with_a_short_window(q, cache, sequences):
     return reference.attention(q, cache._replace(window=16), sequences)
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ({"attention": short_sighted}, "logits are off"),
+        ({"attention": attention_with_a_short_window}, "logits are off"),
         ({"silu_mul": lambda x: reference.silu_mul(x) * torch.nan}, "logits are off"),
         ({"sample": lambda logits, *_: logits.argmin(-1).int()}, "sampling drew"),
         ({"mask_logits": lambda *_: None}, "its mask forbids"),
         ({"silu_mul": None}, "TypeError"),
     ],
 )
-def test_a_failed_self_check_is_loud_and_falls_back(fast, fault, message):
-    plain, reports = runner_with(fast), []
-    assert checked_runner(lambda: runner_with(fast, **fault), plain, reports.append) is plain
-    assert [(report.warning, message in report.text) for report in reports] == [(True, True)]
+def test_a_failed_self_check_warns_and_falls_back(good_runner, fault, message):
+    faulty_runner = runner_with(good_runner, **fault)
+    reports = []
+    assert checked_runner(lambda: faulty_runner, good_runner, reports.append) is good_runner
+    (report,) = reports
+    assert report.warning
+    assert message in report.text
 
 
-def test_a_device_that_fails_the_reference_too_is_an_error(fast):
-    broken = runner_with(fast, silu_mul=None)
+def test_a_device_that_fails_the_reference_too_is_an_error(good_runner):
+    broken = runner_with(good_runner, silu_mul=None)
     with pytest.raises(LoadError, match=r"failed its self-check.*TypeError"):
         checked_runner(lambda: broken, broken, print)

@@ -1,77 +1,109 @@
-"""The scheduler against a pretend model, whose cache holds tokens and whose output hashes all of them."""
+"""The scheduler and the engine's step, over a fake runner whose next token is a hash of all before it."""
 
 import random
 
 import pytest
 
-from streamsvc.backends.interface import Job, Output
-from streamsvc.backends.local.messages import StepOutputs, pack, unpack_events
+from streamsvc.backends.interface import Job
 from streamsvc.engine.core import Engine
 from streamsvc.engine.loading.cache_size import Capacity
 from streamsvc.engine.running.interface import PendingTokens
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.engine.scheduling.scheduler import Scheduler
 
-
-def following(tokens):
-    return hash(tuple(tokens)) % 11
+VOCAB = 11
 
 
-class PretendRunner:
+def next_token(tokens):
+    return hash(tuple(tokens)) % VOCAB
+
+
+class HashingRunner:
+    """Its KV cache stores the tokens themselves, so a wrong page or slot changes the output."""
+
+    shares_pages = True
+
     def __init__(self, pages, max_running):
         self.capacity = Capacity(max_running, pages, max_len=1000)
-        self.shares_pages = True
-        self.slots, self.last = {}, {}
+        self.cache = {}  # by slot
+        self.last_tokens = {}  # by request index
+        self.events = []  # ("launch" or "read", the step's number)
+        self.steps = 0
 
     def launch(self, plan):
-        for sequence, start, end in plan.decodes + plan.chunks:
-            decoding = any(span.sequence is sequence for span in plan.decodes)
-            for at in range(start, end):
-                token = self.last[sequence.request_index] if decoding else sequence.tokens[at]
-                self.slots[sequence.pages[at // 16], at % 16] = token
+        for sequence, position, _ in plan.decodes:
+            self.cache[sequence.slot(position)] = self.last_tokens[sequence.request_index]
+        for sequence, start, end in plan.chunks:
+            for position in range(start, end):
+                self.cache[sequence.slot(position)] = sequence.tokens[position]
         for sequence in plan.sampled:
-            seen = [self.slots[sequence.pages[at // 16], at % 16] for at in range(sequence.computed)]
-            self.last[sequence.request_index] = following(seen)
-        return PendingTokens([self.last[sequence.request_index] for sequence in plan.sampled].copy)
+            context = [self.cache[sequence.slot(position)] for position in range(sequence.computed_tokens)]
+            self.last_tokens[sequence.request_index] = next_token(context)
+        tokens = [self.last_tokens[sequence.request_index] for sequence in plan.sampled]
+
+        step = self.steps
+        self.steps += 1
+        self.events.append(("launch", step))
+
+        def read():
+            self.events.append(("read", step))
+            return tokens
+
+        return PendingTokens(read)
+
+
+def random_jobs(rng):
+    """Their prompts share prefixes, and every third has a stop id."""
+    shared_text = rng.choices(range(VOCAB), k=70)
+    jobs = []
+    for index in range(25):
+        prompt = shared_text[: rng.randint(1, 70)] + [1] * rng.randint(0, 8)
+        stop_ids = frozenset([0] if index % 3 == 0 else [])
+        jobs.append(Job(prompt, rng.randint(1, 50), stop_ids))
+    return jobs
+
+
+def expected_tokens(job):
+    tokens = []
+    while len(tokens) < job.max_tokens and job.stop_ids.isdisjoint(tokens):
+        tokens.append(next_token(job.prompt + tokens))
+    return tokens
+
+
+def chunk_ranges(plan):
+    return [(chunk.start, chunk.end) for chunk in plan.chunks]
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_traffic_gets_the_right_tokens_and_leaks_no_page(seed):
     rng = random.Random(seed)
-    pages, max_running = rng.randint(9, 20), rng.randint(1, 6)
-    engine = Engine(
-        PretendRunner(pages, max_running), max_running + rng.randint(1, 60), overlap=bool(seed % 2)
-    )
-    stem = rng.choices(range(11), k=70)
-    jobs = [
-        Job(
-            stem[: rng.randint(1, 70)] + [1] * rng.randint(0, 8),
-            rng.randint(1, 50),
-            frozenset([0][: n % 3 == 0]),
-        )
-        for n in range(25)
-    ]
-    waiting, tokens, finishes, aborted = list(enumerate(jobs)), {}, {}, set()
-    while waiting or engine.busy:
-        if waiting and rng.random() < 0.4:
-            engine.scheduler.add(*waiting.pop())
+    pages = rng.randint(9, 20)
+    max_running = rng.randint(1, 6)
+    token_budget = max_running + rng.randint(1, 60)
+    engine = Engine(HashingRunner(pages, max_running), token_budget, overlap=seed % 2 == 1)
+    jobs = random_jobs(rng)
+
+    not_yet_added = list(enumerate(jobs))
+    aborted = set()
+    tokens = [[] for _ in jobs]
+    finishes = [None for _ in jobs]
+    while not_yet_added or engine.busy:
+        if not_yet_added and rng.random() < 0.4:
+            engine.add(*not_yet_added.pop())
         if engine.scheduler.sequences and rng.random() < 0.02:
-            aborted.add(id := rng.choice(list(engine.scheduler.sequences)))
-            engine.scheduler.remove(id)
+            id = rng.choice(list(engine.scheduler.sequences))
+            aborted.add(id)
+            engine.remove(id)
         for id, output in engine.step().items():
-            assert id not in aborted and not finishes.get(id)
-            tokens.setdefault(id, []).extend(output.token_ids)
+            assert id not in aborted and not finishes[id]
+            tokens[id] += output.token_ids
             finishes[id] = output.finish
 
     for id, job in enumerate(jobs):
-        expected = []
-        while len(expected) < job.max_tokens and not job.stop_ids.intersection(expected):
-            expected.append(following(job.prompt + expected))
-        assert id in aborted or (tokens[id], finishes[id]) == (
-            expected,
-            "stop" if expected[-1] in job.stop_ids else "length",
-        )
-    assert engine.scheduler.pages.available == pages - 1
+        if id not in aborted:
+            assert tokens[id] == expected_tokens(job)
+            assert finishes[id] == ("stop" if tokens[id][-1] in job.stop_ids else "length")
+    assert engine.scheduler.page_pool.available == pages - 1
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
@@ -81,10 +113,8 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
     scheduler.add(1, Job([3] * 100, 5))
     for expected in [(0, 32), (32, 64), (64, 96), (96, 100)]:
         plan = scheduler.schedule()
-        assert ([span.sequence.id for span in plan.decodes], [span[1:] for span in plan.chunks]) == (
-            [0],
-            [expected],
-        )
+        assert [span.sequence.id for span in plan.decodes] == [0]
+        assert chunk_ranges(plan) == [expected]
         scheduler.apply(plan, [2] * len(plan.sampled))
 
 
@@ -92,47 +122,28 @@ def test_prompts_that_arrive_together_share_their_prefix():
     scheduler = Scheduler(pages=100, max_running=4, token_budget=200)
     for id in range(2):
         scheduler.add(id, Job([7] * 40, 1))
-    assert [span[1:] for span in scheduler.schedule().chunks] == [(0, 40), (32, 40)]
+    assert chunk_ranges(scheduler.schedule()) == [(0, 40), (32, 40)]
 
 
 def test_with_overlap_the_next_step_is_launched_before_the_last_is_read():
-    events, runner = [], PretendRunner(10, 1)
-    launch = runner.launch
-
-    def logged(plan):
-        step, wait = sum(kind == "launch" for kind, _ in events), launch(plan).tokens
-        events.append(("launch", step))
-        return PendingTokens(lambda: events.append(("read", step)) or wait())
-
-    runner.launch = logged
+    runner = HashingRunner(pages=10, max_running=1)
     engine = Engine(runner, 16, overlap=True)
-    engine.scheduler.add(0, Job([1], 3))
+    engine.add(0, Job([1], 3))
     while engine.busy:
         engine.step()
-    assert events == [("launch", 0), ("launch", 1), ("read", 0), ("launch", 2), ("read", 1), ("read", 2)]
-
-
-def test_steps_that_arrive_together_are_merged():
-    steps = [
-        StepOutputs({0: Output([1]), 1: Output([5], "stop")}),
-        StepOutputs({0: Output([2], "length", 16), 2: "bad"}),
-    ]
-    late = pack(StepOutputs({3: Output([9])}))
-    received = bytearray(b"".join(map(pack, steps)) + late[:-1])
-    assert unpack_events(received) == [
-        StepOutputs({0: Output([1, 2], "length", 16), 1: Output([5], "stop"), 2: "bad"})
-    ]
-    assert unpack_events(received + late[-1:]) == [StepOutputs({3: Output([9])})]
+    expected = [("launch", 0), ("launch", 1), ("read", 0), ("launch", 2), ("read", 1), ("read", 2)]
+    assert runner.events == expected
 
 
 def test_chunks_are_paced_only_beside_running_streams():
-    scheduler, pacer = Scheduler(pages=200, max_running=2, token_budget=256), Pacer()
+    scheduler = Scheduler(pages=200, max_running=2, token_budget=256)
+    pacer = Pacer()
     scheduler.add(0, Job([1] * 300, 9))
     scheduler.add(1, Job([2] * 2000, 9))
     sizes = []
-    for seconds_a_token in (0.001, 0.001, 0.001, 0.003, 0.003, 1, 1):
-        plan = scheduler.schedule(pacer.tokens)
+    for seconds_per_token in (0.001, 0.001, 0.001, 0.003, 0.003, 1, 1):
+        plan = scheduler.schedule(pacer.token_budget)
         scheduler.apply(plan, [0] * len(plan.sampled))
-        pacer.observe(plan.tokens, plan.tokens * seconds_a_token)
-        sizes.append(plan.tokens)
+        pacer.record_step(plan.token_count, plan.token_count * seconds_per_token)
+        sizes.append(plan.token_count)
     assert sizes == [256, 256, 120, 120, 40, 40, 17]

@@ -7,7 +7,7 @@ from streamsvc_kernels.cpu.graph import Buffer, RowCount
 from streamsvc_kernels.cpu.recorder import Recorder
 from streamsvc_kernels.ops import Sequences
 
-# Which arguments of each operation are `Rows`.
+# Which arguments of each operation are `Rows`. For the other operations, only the first is.
 _ROW_ARGUMENTS = {
     "add_rms_norm": (0, 1),
     "rope_and_store": (0, 4, 5),
@@ -24,7 +24,8 @@ def _buffer(tensor):
 
 class RecordedOps:
     def __init__(self, weights_dtype=torch.float32, target=None):
-        self._settings = weights_dtype, target
+        self._weights_dtype = weights_dtype
+        self._target = target
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -35,8 +36,11 @@ class RecordedOps:
         for index in _ROW_ARGUMENTS.get(name, (0,)):
             arguments[index] = _buffer(arguments[index])
         if isinstance(arguments[-1], Sequences):
-            arguments[-1] = Sequences(*map(_buffer, arguments[-1][:3]))
-        recorder = Recorder(*self._settings)
+            sequences = arguments[-1]
+            arguments[-1] = Sequences(
+                _buffer(sequences.block_tables), _buffer(sequences.lengths), _buffer(sequences.query_starts)
+            )
+        recorder = Recorder(self._weights_dtype, self._target)
         result = getattr(recorder, name)(*arguments)
         recorder.build(CompileProgress(lambda _: None)).run()
         if result is None:

@@ -12,10 +12,10 @@ from streamsvc_kernels import reference
 from streamsvc_kernels.cpu import recorder
 from streamsvc_kernels.cpu.calling import Signature
 from streamsvc_kernels.cpu.kernel_cache import compile_kernels
-from streamsvc_kernels.cpu.target import Target, host_target
+from streamsvc_kernels.cpu.target import CpuTarget, host_target
 from streamsvc_kernels.matrix import Layout, Matrix
 from streamsvc_kernels.ops import KVCache, Sequences
-from tests.engine.checkpoints import engine_over, load_runner, write_checkpoint
+from tests.engine.checkpoints import engine_over, load_runner, run_jobs, write_checkpoint
 from tests.kernels.cpu.recorded import RecordedOps
 
 HOST = host_target()
@@ -48,7 +48,8 @@ def activations(dtype, target, *shape):
 @pytest.mark.parametrize("shape", [(1, 1), (13, 72), (48, 31), (1000, 30)])
 def test_panels_hold_the_same_weights(dtype, shape):
     weights = torch.randn(shape).to(dtype)
-    matrix, tokens = Matrix.pack(weights, Layout.PANELS), torch.arange(len(weights)).int()
+    matrix = Matrix.pack(weights, Layout.PANELS)
+    tokens = torch.arange(len(weights)).int()
     assert torch.equal(matrix.dense(), weights)
     assert torch.equal(RecordedOps().embed(tokens, matrix), weights.float())
 
@@ -58,8 +59,10 @@ def test_panels_hold_the_same_weights(dtype, shape):
 def test_linear_is_right_and_a_row_does_not_depend_on_its_batch(dtype, target, outputs, inputs):
     torch.manual_seed(0)
     x = activations(dtype, target, 70, inputs)
-    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
-    cpu, matrix = RecordedOps(dtype, target), Matrix.pack(weight, Layout.PANELS)
+    weight = torch.randn(outputs, inputs).to(dtype)
+    bias = torch.randn(outputs).to(dtype)
+    matrix = Matrix.pack(weight, Layout.PANELS)
+    cpu = RecordedOps(dtype, target)
     whole = cpu.linear(x, matrix, bias)
     expected = F.linear(x.double(), weight.double(), bias.double()).float()
     torch.testing.assert_close(whole, expected, rtol=1e-5, atol=1e-4)
@@ -78,12 +81,13 @@ def as_panels(keys):
 @pytest.mark.parametrize("heads", [2, 6, 20, 40])
 def test_attention_ignores_unwritten_slots(dtype, target, window, heads):
     torch.manual_seed(0)
-    lengths, tables = torch.tensor([1, 16, 75]).int(), torch.randperm(15).view(3, 5).int()
+    lengths = torch.tensor([1, 16, 75]).int()
+    tables = torch.randperm(15).view(3, 5).int()
     keys, values = torch.full((2, 16, 2, 16, 40), torch.nan, dtype=dtype)
     for table, length in zip(tables, lengths.tolist(), strict=True):
-        at = torch.arange(length)
+        positions = torch.arange(length)
         for cache in (keys, values):
-            cache[table[at // 16], :, at % 16] = torch.randn(length, 2, 40).to(dtype)
+            cache[table[positions // 16], :, positions % 16] = torch.randn(length, 2, 40).to(dtype)
     for query_starts in ([0, 1, 2, 3], [0, 1, 6, 37]):
         q = activations(dtype, target, query_starts[-1], heads * 40)
         sequences = Sequences(tables, lengths, torch.tensor(query_starts).int())
@@ -105,13 +109,10 @@ def test_activation_over_the_whole_range():
 
 
 def seeded_logprobs(engine, prompts):
-    """Those of the first prompt's reply."""
-    for id, prompt in enumerate(prompts):
-        engine.add(id, Job(prompt, 20, sampling=Sampling(temperature=1.0), top_logprobs=3))
-    found = []
-    while engine.busy:
-        found += [output.logprobs for id, output in engine.step().items() if id == 0]
-    return found
+    """Run all the prompts, and return the logprobs at each position of the first one's reply."""
+    jobs = [Job(prompt, 20, sampling=Sampling(temperature=1.0), top_logprobs=3) for prompt in prompts]
+    outputs = run_jobs(engine, jobs)[0]
+    return [position for output in outputs for position in output.logprobs]
 
 
 @pytest.mark.parametrize(
@@ -126,12 +127,15 @@ def test_a_reply_is_the_same_bit_for_bit_however_it_is_batched_chunked_or_cached
     write_checkpoint(tmp_path, name)
     runner = load_runner(tmp_path, dtype="bfloat16", device="cpu")
     prompts = [[*range(n, 90)] for n in range(11)]
-    alone, crowded = seeded_logprobs(engine_over(runner), prompts[:1]), engine_over(runner, budget=19)
-    assert seeded_logprobs(crowded, prompts) == seeded_logprobs(crowded, prompts[:1]) == alone
+    alone = seeded_logprobs(engine_over(runner), prompts[:1])
+    engine = engine_over(runner, budget=19)
+    assert seeded_logprobs(engine, prompts) == alone  # batched and chunked
+    assert seeded_logprobs(engine, prompts[:1]) == alone  # from the prefix cache
 
     exact = seeded_logprobs(engine_over(load_runner(tmp_path, dtype="float32", device="cpu")), prompts[:1])
-    (ours,), (expected,) = alone[0], exact[0]
-    assert ours[1][1] == pytest.approx(expected[1][1], abs=0.2)  # the likeliest first token's logprob
+    _, best_logprob = alone[0][1]  # of the likeliest token at the first position
+    _, exact_best_logprob = exact[0][1]
+    assert best_logprob == pytest.approx(exact_best_logprob, abs=0.2)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
@@ -145,8 +149,9 @@ def test_the_number_of_threads_changes_no_bit(threads, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an x86 processor")
 def test_the_bfloat16_product_compiles_where_there_is_one():
-    target = Target.of("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512bf16,+fma")
+    target = CpuTarget.of("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512bf16,+fma")
     arrays = ("float32", 2), ("uint16", 2), ("uint16", 2), ("float32", 1), ("int64", 0), ("float32", 3)
     ((_, code),) = compile_kernels([Signature("linear.linear", arrays)], target)
-    instructions = re.findall(rb"(?=\x62(.)(.).\x52)", code, re.DOTALL)  # EVEX, and vdpbf16ps's opcode
+    # vdpbf16ps is an EVEX prefix (0x62, and three bytes that name the map 0F38 and the prefix F3), then 0x52.
+    instructions = re.findall(rb"(?=\x62(.)(.).\x52)", code, re.DOTALL)
     assert sum(first[0] & 7 == 2 and second[0] & 7 == 6 for first, second in instructions) >= 24

@@ -15,7 +15,7 @@ import triton
 from streamsvc_kernels import constants, gpu, ops, reference
 from streamsvc_kernels.constants import PAGE_SIZE
 from streamsvc_kernels.gpu import decode, prefill
-from tests.engine.checkpoints import engine_over, load_model, run, tensor_runner, write_checkpoint
+from tests.engine.checkpoints import engine_over, generate, load_model, tensor_runner, write_checkpoint
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -41,6 +41,34 @@ def seeded_with_poisoned_scratch(monkeypatch):
     new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fast_calls_in_the_interpreter(monkeypatch):
+    """The interpreter patches `triton.language` anew at every call of a jitted function, even `tl.sum`.
+
+    That takes most of its time. Once in a launch, for each module that has such functions, is enough.
+    """
+    if not INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    original_launch = InterpretedFunction.run
+    original_call = InterpretedFunction.__call__
+    patched_modules = set()
+
+    def launch(self, *args, **kwargs):
+        patched_modules.clear()
+        return original_launch(self, *args, **kwargs)
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__ in patched_modules:
+            return self.rewrite()(*args, **kwargs)
+        patched_modules.add(self.fn.__module__)
+        return original_call(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "run", launch)
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +106,8 @@ def assert_close(actual, expected, equal_nan=False):
 def test_add_rms_norm(updated, hidden, dtype):
     x, residual = randn(2, 3, hidden, dtype=dtype)
     x = x if updated else None
-    weight, expected_residual = randn(hidden, dtype=dtype), residual.clone()
+    weight = randn(hidden, dtype=dtype)
+    expected_residual = residual.clone()
     expected = reference.add_rms_norm(x, expected_residual, weight, 1e-2)
     assert_close(gpu.add_rms_norm(x, residual, weight, 1e-2), expected)
     assert torch.equal(residual, expected_residual)
@@ -101,27 +130,27 @@ every_shape = pytest.mark.parametrize("shape", HEADS, ids=str)
 @every_shape
 @pytest.mark.parametrize(("normed", "rotated"), [(False, True), (True, True), (False, False)])
 def test_rope_and_store(normed, rotated, shape, dtype):
-    heads, groups, size = shape
-    qkv = randn(4, (heads + 2 * groups) * size, dtype=dtype)
+    heads, kv_heads, size = shape
+    qkv = randn(4, (heads + 2 * kv_heads) * size, dtype=dtype)
     qk_norm = randn(2, size, dtype=dtype) if normed else None
     angles = randn(50, size // 2)
     rotations = torch.cat([angles.cos(), angles.sin()], -1) if rotated else None
     inputs = (qkv, qk_norm, 1e-2, rotations, indices([49, 0, 7, 7]), indices([47, 0, 16, 21]))
-    cache = torch.full((2, 3, groups, PAGE_SIZE, size), math.nan, dtype=dtype, device=DEVICE)
+    cache = torch.full((2, 3, kv_heads, PAGE_SIZE, size), math.nan, dtype=dtype, device=DEVICE)
     expected_cache = cache.clone()
     expected = reference.rope_and_store(*inputs, ops.KVCache(*expected_cache, NO_WINDOW))
     assert_close(gpu.rope_and_store(*inputs, ops.KVCache(*cache, NO_WINDOW)), expected)
     assert_close(cache, expected_cache, equal_nan=True)
 
 
-def paged_cache(lengths, groups, size, dtype):
+def paged_cache(lengths, kv_heads, size, dtype):
     """Keys, values and block tables. Pages are shuffled, and every slot that no sequence owns is NaN."""
     width = max(lengths) // PAGE_SIZE + 2
     tables = torch.randperm(len(lengths) * width).view(-1, width)
-    cache = torch.full((2, tables.numel(), groups, PAGE_SIZE, size), math.nan)
+    cache = torch.full((2, tables.numel(), kv_heads, PAGE_SIZE, size), math.nan)
     for table, length in zip(tables, lengths, strict=True):
         tokens = torch.arange(length)
-        cache[:, table[tokens // PAGE_SIZE], :, tokens % PAGE_SIZE] = torch.randn(length, 2, groups, size)
+        cache[:, table[tokens // PAGE_SIZE], :, tokens % PAGE_SIZE] = torch.randn(length, 2, kv_heads, size)
     return *cache.to(DEVICE, dtype), indices(tables)
 
 
@@ -137,18 +166,21 @@ def check_attention(kernel, q, keys, values, tables, lengths, *chunks_and_window
 
 
 def check_decode(lengths, window, shape, dtype):
-    heads, groups, size = shape
-    q, cache = randn(len(lengths), heads, size, dtype=dtype), paged_cache(lengths, groups, size, dtype)
+    heads, kv_heads, size = shape
+    q = randn(len(lengths), heads, size, dtype=dtype)
+    cache = paged_cache(lengths, kv_heads, size, dtype)
     check_attention(decode.decode_attention, q, *cache, indices(lengths), window)
 
 
 def check_prefill(chunks, window, shape, dtype):
     """`chunks` holds each sequence's cached and new tokens."""
-    heads, groups, size = shape
-    lengths, new = [cached + new for cached, new in chunks], [new for _, new in chunks]
-    q, cache = randn(sum(new), heads, size, dtype=dtype), paged_cache(lengths, groups, size, dtype)
-    starts = indices([0, *itertools.accumulate(new)])
-    check_attention(prefill.prefill_attention, q, *cache, indices(lengths), starts, max(new), window)
+    heads, kv_heads, size = shape
+    lengths = [cached + new for cached, new in chunks]
+    query_lens = [new for _, new in chunks]
+    q = randn(sum(query_lens), heads, size, dtype=dtype)
+    cache = paged_cache(lengths, kv_heads, size, dtype)
+    starts = indices([0, *itertools.accumulate(query_lens)])
+    check_attention(prefill.prefill_attention, q, *cache, indices(lengths), starts, max(query_lens), window)
 
 
 @every_dtype
@@ -194,8 +226,9 @@ def test_a_whole_model_agrees_in_steps_that_mix_prompts_and_decodes(name, tmp_pa
     write_checkpoint(tmp_path, name)
     model = load_model(tmp_path, device=torch.device(DEVICE))
     prompts = [[5, 6, 7], [*range(30)]]
-    fast, plain = (engine_over(tensor_runner(model, ops), budget=20) for ops in (gpu, reference))
-    assert run(fast, prompts, 3)[0] == run(plain, prompts, 3)[0]
+    triton_engine = engine_over(tensor_runner(model, gpu), budget=20)
+    reference_engine = engine_over(tensor_runner(model, reference), budget=20)
+    assert generate(triton_engine, prompts, 3) == generate(reference_engine, prompts, 3)
 
 
 @needs_card
@@ -206,7 +239,8 @@ def test_long_sequences_at_a_real_shape():
 
 @needs_card
 def test_pages_past_two_to_the_31_elements():
-    size, page = 128, 2**31 // (PAGE_SIZE * 128) + 1
+    size = 128
+    page = 2**31 // (PAGE_SIZE * size) + 1
     keys, values = torch.empty(2, page + 1, 1, PAGE_SIZE, size, dtype=torch.bfloat16, device=DEVICE)
     qkv = randn(1, 3 * size, dtype=torch.bfloat16)
     place = indices([0]), indices([page * 16]), ops.KVCache(keys, values, NO_WINDOW)
@@ -221,13 +255,15 @@ def test_pages_past_two_to_the_31_elements():
 @pytest.mark.parametrize("vocab_size", [11, 4999])
 def test_mask_logits(vocab_size, dtype):
     logits = randn(3, vocab_size, dtype=dtype)
-    masks, expected = indices(torch.randint(-(2**31), 2**31, (3, -(-vocab_size // 32)))), logits.clone()
+    masks = indices(torch.randint(-(2**31), 2**31, (3, -(-vocab_size // 32))))
+    expected = logits.clone()
     gpu.mask_logits(logits, masks)
     reference.mask_logits(expected, masks)
     assert torch.equal(logits, expected)
 
 
 def setting(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalties=None):
+    """A row of `SamplingState.settings`. Penalties that must not be read are NaN."""
     if penalties is None:
         return [temperature, top_k, top_p, min_p, math.nan, math.nan, math.nan, 0]
     return [temperature, top_k, top_p, min_p, *penalties, 1]
@@ -267,7 +303,8 @@ def sampling_state(settings, vocab_size):
 def check_sample(logits, settings):
     state = sampling_state(settings, logits.shape[1])
     expected_state = state._replace(counts=state.counts.clone())
-    requests, positions = indices(torch.randperm(len(logits))), indices(torch.randint(10**5, (len(logits),)))
+    requests = indices(torch.randperm(len(logits)))
+    positions = indices(torch.randint(10**5, (len(logits),)))
     expected = reference.sample(logits, requests, positions, expected_state)
     torch.testing.assert_close(gpu.sample(logits, requests, positions, state), expected)
     assert torch.equal(state.counts, expected_state.counts)
@@ -298,13 +335,15 @@ def test_sample_from_the_largest_vocabulary():
 def test_sample_stays_in_the_vocabulary_when_logits_are_broken(broken):
     settings = [setting(0), setting(), setting(top_p=0.5), setting(1, 20, 0.9, 0.1, (1, 1, 0))] * 2
     logits = randn(len(settings), 130)
-    logits[:4], logits[4:, ::3] = broken, broken
+    logits[:4] = broken
+    logits[4:, ::3] = broken
     rows = indices(range(len(settings)))
     tokens = gpu.sample(logits, rows, rows, sampling_state(settings, 130))
     assert ((tokens >= 0) & (tokens < 130)).all()
 
 
 def test_padded_rows_may_share_a_request_index():
-    state, spare = sampling_state([setting(temperature=0)], 50), indices([0, 0, 0])
+    state = sampling_state([setting(temperature=0)], 50)
+    spare = indices([0, 0, 0])
     logits = randn(3, 50)
     assert gpu.sample(logits, spare, spare, state).tolist() == logits.argmax(-1).tolist()

@@ -17,7 +17,7 @@ from streamsvc_kernels import constants, gpu, ops  # noqa: E402
 from tests.kernels.gpu.launches import SHARED_MEMORY, recorded_launches  # noqa: E402
 
 
-class Model(NamedTuple):
+class ModelSizes(NamedTuple):
     hidden: int
     inner: int
     heads: int
@@ -28,12 +28,12 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "Qwen3-0.6B": Model(1024, 3072, 16, 8, 128, 151936, True),
-    "Qwen3-8B": Model(4096, 12288, 32, 8, 128, 151936, True),
-    "SmolLM3-3B": Model(2048, 11008, 16, 4, 128, 128256, False),
-    "SmolLM2-135M": Model(576, 1536, 9, 3, 64, 49152, False),
+    "Qwen3-0.6B": ModelSizes(1024, 3072, 16, 8, 128, 151936, True),
+    "Qwen3-8B": ModelSizes(4096, 12288, 32, 8, 128, 151936, True),
+    "SmolLM3-3B": ModelSizes(2048, 11008, 16, 4, 128, 128256, False),
+    "SmolLM2-135M": ModelSizes(576, 1536, 9, 3, 64, 49152, False),
 }
-WIDE_HEADS = Model(2048, 8192, 8, 1, 256, 262144, False)
+WIDE_HEADS = ModelSizes(2048, 8192, 8, 1, 256, 262144, False)
 
 
 def record_step(model, dtype=torch.bfloat16, *, batch=4, pages=2560, window=40960, offset=0):
@@ -46,11 +46,14 @@ def record_step(model, dtype=torch.bfloat16, *, batch=4, pages=2560, window=4096
         return torch.empty(offset + torch.Size(shape).numel(), dtype=torch.int32)[offset:].view(shape)
 
     with FakeTensorMode(), recorded_launches() as launches:
-        size, vocab_size = model.head_size, model.vocab_size
+        size = model.head_size
+        vocab_size = model.vocab_size
         keys, values = floats(2, 100, model.kv_heads, constants.PAGE_SIZE, size)
-        x, qkv = floats(batch, model.hidden), floats(batch, (model.heads + 2 * model.kv_heads) * size)
+        x = floats(batch, model.hidden)
+        qkv = floats(batch, (model.heads + 2 * model.kv_heads) * size)
         qk_norm = floats(2, size) if model.qk_norm else None
-        tables, per_row = indices(batch, pages), indices(batch)
+        tables = indices(batch, pages)
+        per_row = indices(batch)
         cache = ops.KVCache(keys, values, window)
         state = ops.SamplingState(
             torch.empty(9, constants.SETTINGS),
@@ -118,8 +121,9 @@ def test_bf16_attention_overlaps_its_reads_with_tensor_core_work(capability):
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["Qwen3-8B", "SmolLM2-135M"])
 def test_fp32_attention_fits_shared_memory_without_tf32(model, capability):
+    """One model of each head size is enough, since models that share it launch blocks of the same shapes."""
     for launch in attention_only(record_step(MODELS[model], torch.float32)):
         compiled = launch.compile(capability)
         assert compiled.metadata.shared <= SHARED_MEMORY[capability], compiled.name

@@ -11,11 +11,11 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from streamsvc_kernels.cpu.target import ENVIRONMENT_VARIABLE, Target
+from streamsvc_kernels.cpu.target import ENVIRONMENT_VARIABLE, CpuTarget
 
 Array = NDArray[Any]
 
-TARGET = Target(*json.loads(os.environ[ENVIRONMENT_VARIABLE]))
+TARGET = CpuTarget(*json.loads(os.environ[ENVIRONMENT_VARIABLE]))
 
 JIT_OPTIONS = {
     "_nrt": False,  # no memory management
