@@ -1,10 +1,12 @@
-"""Puts a bounded load on a server, and keeps a transcript of every request."""
+"""Puts a bounded load on a server, and keeps a transcript of every request.
+
+`rounds` and the benchmarks call `LoadGenerator.run`, which sends a `Workload` through a `Driver`.
+"""
 
 import asyncio
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
@@ -12,11 +14,11 @@ import msgspec
 from msgspec import Struct
 
 from loadtest.drivers import Driver
-from loadtest.transcript import Fault, Transcript
-from loadtest.workloads import Conversation, Workload, opening
+from loadtest.transcript import RequestFailure, Transcript
+from loadtest.workloads import Conversation, Workload, opening_messages
 from streamsvc.protocol.request import Json
 
-_PULSE_SECONDS = 0.05
+_LAG_SAMPLE_SECONDS = 0.05
 
 
 class Load(Struct, frozen=True):
@@ -26,81 +28,106 @@ class Load(Struct, frozen=True):
     streams: int | None = None
     rate: float | None = None
     seconds: float = 120  # no request starts after this
-    timeout: float = 120  # of a request
+    timeout: float = 120  # of one request
 
     def __str__(self) -> str:
-        return f"{self.rate:g} a second" if self.rate else f"{self.streams} stream{'s' * (self.streams != 1)}"
+        if self.rate:
+            return f"{self.rate:g} a second"
+        return "1 stream" if self.streams == 1 else f"{self.streams} streams"
 
 
-class Observed(NamedTuple):
+class Observations(NamedTuple):
+    """What the generator saw in one run. Its own CPU use and lag tell whether it kept up."""
+
     transcripts: list[Transcript]
     seconds: float
-    own_cpu: float  # the generator's, as a share of one core
-    own_lag: float  # the 95th percentile of how late its timers were
+    generator_cpu: float  # as a share of one core
+    generator_lag: float  # the 95th percentile of how late its timers were, in seconds
 
 
-class Generator:
-    """`on_request` is told of each one that ends."""
-
-    def __init__(self, send: Driver, workload: Workload, on_request: Callable[[Transcript], None]) -> None:
-        self._send, self._workload, self._on_request = send, workload, on_request
+class LoadGenerator:
+    def __init__(
+        self, send: Driver, workload: Workload, on_request_end: Callable[[Transcript], None] = lambda _: None
+    ) -> None:
+        self._send = send
+        self._workload = workload
+        self._on_request_end = on_request_end
         self._template_tokens = 0
 
     async def calibrate(self, timeout: float) -> str | None:  # noqa: ASYNC109
-        """Learn how many tokens the template adds to a prompt. Say what is wrong, if that fails."""
+        """Learn how many tokens the chat template adds to a prompt. If that fails, return the reason."""
+        words = ("one", "two")  # a token each
+        body = self._workload.fields | {"messages": opening_messages(*words), "max_tokens": 1}
         probe = Transcript(time.perf_counter())
-        body = self._workload.fields | {"messages": opening("one", "two"), "max_tokens": 1}
-        details = await self.request(body, probe, timeout)
-        self._template_tokens = probe.prompt_tokens - 2
-        return probe.error and f"{probe.error}: {details}".removesuffix(": ")
+        details = await self._request(body, probe, timeout)
+        self._template_tokens = probe.prompt_tokens - len(words)
+        if probe.error and details:
+            return f"{probe.error}: {details}"
+        return probe.error
 
-    async def run(self, load: Load, seed: str) -> Observed:
+    async def run(self, load: Load, seed: str) -> Observations:
         transcripts: list[Transcript] = []
-        start, cpu, lags = time.perf_counter(), time.process_time(), [0.0]
-        talks = (
-            self._workload.conversation(seed, n, self._template_tokens) for n in range(load.conversations)
+        lags = [0.0]
+        start = time.perf_counter()
+        cpu_at_start = time.process_time()
+        deadline = start + load.seconds
+        conversations = (
+            self._workload.conversation(seed, index, self._template_tokens)
+            for index in range(load.conversations)
         )
 
-        async def converse(talk: Conversation, due: float) -> None:
-            with suppress(StopIteration):
-                body = next(talk)
-                while due < start + load.seconds:
-                    transcripts.append(transcript := Transcript(due))
-                    await self.request(body, transcript, load.timeout)
-                    self._on_request(transcript)
-                    if transcript.error:
-                        return
-                    body, due = talk.send(transcript.answer), time.perf_counter()
-
-        async def keep_busy() -> None:
-            for talk in talks:
-                if (now := time.perf_counter()) >= start + load.seconds:
+        async def converse(conversation: Conversation, due: float) -> None:
+            body = next(conversation)
+            while due < deadline:
+                transcript = Transcript(start=due)
+                transcripts.append(transcript)
+                await self._request(body, transcript, load.timeout)
+                self._on_request_end(transcript)
+                if transcript.error:
                     return
-                await converse(talk, now)
+                try:
+                    body = conversation.send(transcript.answer)
+                except StopIteration:
+                    return
+                due = time.perf_counter()
 
-        pulse = asyncio.create_task(_note_lags(lags))
+        async def closed_loop_stream() -> None:
+            for conversation in conversations:  # all streams draw from this one iterator
+                now = time.perf_counter()
+                if now >= deadline:
+                    return
+                await converse(conversation, due=now)
+
+        lag_sampler = asyncio.create_task(_sample_lags(lags))
         async with asyncio.TaskGroup() as group:
-            for _ in range(load.streams or 0):
-                group.create_task(keep_busy())
-            for offset, talk in zip(arrivals(load, seed), talks, strict=False):
-                await asyncio.sleep(start + offset - time.perf_counter())
-                group.create_task(converse(talk, start + offset))
-        pulse.cancel()
+            if load.streams:
+                for _ in range(load.streams):
+                    group.create_task(closed_loop_stream())
+            else:
+                for offset, conversation in zip(arrival_times(load, seed), conversations, strict=False):
+                    due = start + offset
+                    await asyncio.sleep(due - time.perf_counter())
+                    group.create_task(converse(conversation, due))
+        lag_sampler.cancel()
+
         seconds = time.perf_counter() - start
-        return Observed(
-            transcripts, seconds, (time.process_time() - cpu) / seconds, sorted(lags)[len(lags) * 95 // 100]
+        return Observations(
+            transcripts,
+            seconds,
+            generator_cpu=(time.process_time() - cpu_at_start) / seconds,
+            generator_lag=sorted(lags)[len(lags) * 95 // 100],
         )
 
-    async def request(self, body: Json, transcript: Transcript, timeout: float) -> str:  # noqa: ASYNC109
-        """A failure's kind goes in the transcript, and its details are returned."""
+    async def _request(self, body: Json, transcript: Transcript, timeout: float) -> str:  # noqa: ASYNC109
+        """If the request fails, put the kind of error in the transcript, and return any details."""
         try:
             async with asyncio.timeout(timeout):
                 await self._send(body, transcript)
             if transcript.end is None:
-                raise Fault("no ending")
-        except Fault as fault:
-            transcript.error = str(fault)
-            return "".join(getattr(fault, "__notes__", ()))
+                raise RequestFailure("no ending")
+        except RequestFailure as failure:
+            transcript.error = str(failure)
+            return failure.details
         except TimeoutError:
             transcript.error = "timeout"
         except aiohttp.ClientResponseError as error:
@@ -114,16 +141,18 @@ class Generator:
         return ""
 
 
-def arrivals(load: Load, seed: str) -> Iterator[float]:
-    """A Poisson process, in seconds from the start."""
-    rng, offset = random.Random(f"{seed}/arrivals"), 0.0
+def arrival_times(load: Load, seed: str) -> Iterator[float]:
+    """An open loop's Poisson process, in seconds from the start."""
+    rng = random.Random(f"{seed}/arrivals")
+    offset = 0.0
     while load.rate and offset < load.seconds:
         yield offset
         offset += rng.expovariate(load.rate)
 
 
-async def _note_lags(lags: list[float]) -> None:
+async def _sample_lags(lags: list[float]) -> None:
+    """Keep appending how late the event loop wakes a sleeping task."""
     while True:
-        due = time.perf_counter() + _PULSE_SECONDS
-        await asyncio.sleep(_PULSE_SECONDS)
+        due = time.perf_counter() + _LAG_SAMPLE_SECONDS
+        await asyncio.sleep(_LAG_SAMPLE_SECONDS)
         lags.append(time.perf_counter() - due)

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from loadtest.plot import plot
 from loadtest.results import Results
-from loadtest.tables import LATENCIES, Table, tables, warnings
+from loadtest.tables import LATENCY_TITLES, Table, tables, warnings
 
 _STYLE = """
 body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem; font: 15px/1.5 system-ui; color: #111 }
@@ -24,7 +24,8 @@ svg { max-width: 100% }
 
 def show(results: Results) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 200
+    if not console.is_terminal:
+        console.width = 200  # so that no cell is folded in a file or a pipe
     for title, header, rows in tables(results):
         columns = (rich.table.Column(name, overflow="fold") for name in header)
         table = rich.table.Table(*columns, title=Text(title), title_justify="left", box=rich.box.SIMPLE_HEAD)
@@ -37,7 +38,7 @@ def show(results: Results) -> None:
 
 def html(results: Results) -> str:
     target = results.target
-    about = [
+    paragraphs = [
         f"Started {results.started}, from a machine with {results.machine}. Seed {results.seed}.",
         f"Workload: {msgspec.json.encode(results.workload).decode()}",
         f"A good request has its first token within {target.first_token:g} ms, and then takes at most"
@@ -47,18 +48,21 @@ def html(results: Results) -> str:
         [
             '<!doctype html><html lang="en"><meta charset="utf-8"><title>Load test</title>',
             f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style><h1>Load test</h1>',
-            *(f"<p>{escape(line)}</p>" for line in about),
+            *(f"<p>{escape(paragraph)}</p>" for paragraph in paragraphs),
             *(f'<p class="warning">{escape(warning)}</p>' for warning in warnings(results)),
-            *map(_table, tables(results)),
+            *map(_html_table, tables(results)),
             "<h2>Latency against throughput</h2>",
-            *(plot(results, name, percentile) for name in LATENCIES for percentile in ("p50", "p99")),
+            *(plot(results, name, percentile) for name in LATENCY_TITLES for percentile in ("p50", "p99")),
         ]
     )
 
 
-def _table(table: Table) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+def _html_table(table: Table) -> str:
+    header = _html_row("th", table.header)
+    body = "".join(_html_row("td", row) for row in table.rows)
+    return f"<h2>{escape(table.title)}</h2><section><table>{header}{body}</table></section>"
 
-    rows = row("th", table.header) + "".join(row("td", cells) for cells in table.rows)
-    return f"<h2>{escape(table.title)}</h2><section><table>{rows}</table></section>"
+
+def _html_row(tag: str, texts: list[str]) -> str:
+    cells = "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+    return f"<tr>{cells}</tr>"

@@ -1,24 +1,22 @@
-"""What a load test found, as it is saved. Times are in milliseconds."""
+"""What a load test found, as it is saved. Latencies are in milliseconds.
+
+The fields of these structs, and of `Load` and `Workload`, are the keys of the saved JSON.
+"""
 
 import math
 import os
 import platform
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
-from itertools import pairwise
+from collections.abc import Iterable
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from loadtest.load import Load, Observed
-from loadtest.transcript import Transcript
+from loadtest.load import Load
 from loadtest.workloads import Workload
 
-VERSION = 1
+FORMAT_VERSION = 1
 
 
 class Latency(Struct, frozen=True):
@@ -29,22 +27,23 @@ class Latency(Struct, frozen=True):
 
     @classmethod
     def of(cls, seconds: Iterable[float]) -> "Latency | None":
-        """By nearest rank."""
+        """The percentiles by nearest rank, or None if there are no samples."""
         ranked = sorted(seconds)
-        ranks = (math.ceil(len(ranked) * percent / 100) - 1 for percent in (50, 95, 99, 100))
-        return cls(*(round(ranked[rank] * 1e3, 3) for rank in ranks)) if ranked else None
+        if not ranked:
+            return None
+
+        def percentile(percent: int) -> float:
+            rank = math.ceil(len(ranked) * percent / 100)
+            return round(ranked[rank - 1] * 1e3, 3)
+
+        return cls(p50=percentile(50), p95=percentile(95), p99=percentile(99), max=percentile(100))
 
 
-class Target(Struct, frozen=True):
-    """A request is good if it succeeds within both."""
+class GoodputTarget(Struct, frozen=True):
+    """A request is good if it succeeds within both of these times."""
 
     first_token: float = 1000
-    per_token: float = 100  # the mean, after the first
-
-    def is_met_by(self, request: Transcript) -> bool:
-        first, end = _first_token(request), request.end or math.inf
-        pace = (end - first) / max(request.output_tokens - 1, 1)
-        return (first - request.start) * 1e3 <= self.first_token and pace * 1e3 <= self.per_token
+    per_token: float = 100  # the mean over the tokens after the first
 
 
 class Run(Struct, frozen=True):
@@ -54,7 +53,7 @@ class Run(Struct, frozen=True):
     load: Load
     seconds: float
     requests: int
-    errors: dict[str, int]
+    errors: dict[str, int]  # the number of each kind
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -65,13 +64,17 @@ class Run(Struct, frozen=True):
     warnings: list[str]
 
 
+class _VersionOnly(Struct):
+    version: int
+
+
 class Results(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+    version: int = FORMAT_VERSION
     started: str
-    machine: str  # the generator's
+    machine: str  # the one that generated the load
     seed: int
     workload: Workload
-    target: Target
+    target: GoodputTarget
     runs: list[Run]
 
     @property
@@ -82,96 +85,26 @@ class Results(Struct, frozen=True, kw_only=True):
     def loads(self) -> list[Load]:
         return list(dict.fromkeys(run.load for run in self.runs))
 
-    def rounds(self, server: str, load: Load) -> list[Run]:
-        return [run for run in self.runs if (run.server, run.load) == (server, load)]
+    def runs_of(self, server: str, load: Load) -> list[Run]:
+        """One run for each round."""
+        return [run for run in self.runs if run.server == server and run.load == load]
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self)))
 
     @classmethod
     def read(cls, path: Path) -> "Results":
-        class Versioned(Struct):
-            version: int
-
         text = path.read_text(encoding="utf-8-sig")
-        if (version := msgspec.json.decode(text, type=Versioned).version) != VERSION:
-            raise ValueError(f"its format is version {version}, and this release reads version {VERSION}")
+        version = msgspec.json.decode(text, type=_VersionOnly).version
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"its format is version {version}, and this release reads version {FORMAT_VERSION}"
+            )
         return msgspec.json.decode(text, type=cls)
 
 
-Measure = Callable[[Run], float | None]
-
-
-def tokens_a_second(run: Run) -> float:
-    return run.output_tokens / run.seconds
-
-
-def goodput(run: Run) -> float:
-    return run.good_requests / run.seconds
-
-
-def latency(name: str, percentile: str) -> Measure:
-    return lambda run: getattr(getattr(run, name), percentile, None)
-
-
-def typical(runs: Iterable[Run], measure: Measure) -> float | None:
-    values = [value for run in runs if (value := measure(run)) is not None]
-    return median(values) if values else None
-
-
-class Spread(NamedTuple):
-    median: float
-    least: float
-    most: float
-
-    @classmethod
-    def of(cls, values: list[float]) -> "Spread":
-        return cls(median(values), min(values), max(values))
-
-    def __str__(self) -> str:
-        return f"{self.median:.2f} ({self.least:.2f} to {self.most:.2f})"
-
-
-def ratio(ours: list[Run], theirs: list[Run], measure: Measure) -> Spread | None:
-    """Taken within each round, so that a machine's drift cancels."""
-    pairs = zip(map(measure, ours), map(measure, theirs), strict=False)
-    ratios = [a / b for a, b in pairs if a is not None and b]
-    return Spread.of(ratios) if ratios else None
-
-
-def summarise(server: str, load: Load, observed: Observed, target: Target) -> Run:
-    done = [request for request in observed.transcripts if not request.error]
-    warnings = []
-    if observed.own_cpu > 0.8 or observed.own_lag > 0.025:
-        state = (
-            f"it used {observed.own_cpu:.0%} of a core, and ran {observed.own_lag * 1e3:.0f} ms late at p95"
-        )
-        warnings.append(f"the generator may be the bottleneck: {state}")
-    if len(observed.transcripts) < load.conversations:
-        warnings.append(f"the time limit came after {len(observed.transcripts)} requests")
-    return Run(
-        server,
-        load,
-        observed.seconds,
-        len(observed.transcripts),
-        Counter(request.error for request in observed.transcripts if request.error),
-        sum(request.prompt_tokens for request in done),
-        sum(request.cached_tokens for request in done),
-        sum(request.output_tokens for request in done),
-        sum(map(target.is_met_by, done)),
-        Latency.of(_first_token(request) - request.start for request in done),
-        Latency.of(after - before for request in done for before, after in pairwise(request.deltas)),
-        Latency.of(request.end - request.start for request in done if request.end),
-        warnings,
-    )
-
-
-def _first_token(request: Transcript) -> float:
-    """A reply with no text at all has only its end to go by."""
-    return request.deltas[0] if request.deltas else request.end or math.inf
-
-
-def this_machine() -> str:
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{os.cpu_count()} cores, {name[1] if name else platform.machine()}"
+def describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    processor = match[1] if match else platform.machine()
+    return f"{os.cpu_count()} cores, {processor}"

@@ -10,53 +10,66 @@ from dataclasses import dataclass
 
 import uvloop
 
-from loadtest.pace import steps
+from loadtest.pace import paced_steps
 from loadtest.servers import SMOLLM
 from streamsvc.backends.interface import Job, Output, Receiver
+from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.pipeline.core import Pipeline
 from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from streamsvc.server.app import App
 from streamsvc.server.transport.port import listen
 
+_SCRIPT_TOKENS = 1000
+
 
 @dataclass(eq=False)
-class _Running:
+class _PacedJob:
     receive: Receiver
-    left: int
+    tokens_left: int
 
 
 class PacedBackend:
-    max_model_len, fault, stats = 2**20, None, None
+    """A `Backend` that gives each job tokens from `script`, until the job's `max_tokens`."""
+
+    max_model_len = 2**20
+    fault = None
+    stats = None
 
     def __init__(self, script: list[int], vocab_size: int) -> None:
-        self.vocab_size, self._script = vocab_size, script
-        self._running: dict[_Running, None] = {}
+        self.vocab_size = vocab_size
+        self._script = script
+        self._jobs: dict[_PacedJob, None] = {}  # an ordered set
 
     def check(self, job: Job) -> None:
-        """It runs any."""
+        """No job is refused."""
 
     def submit(self, job: Job, receive: Receiver) -> Callable[[], None]:
-        self._running[running := _Running(receive, job.max_tokens)] = None
-        return lambda: self._running.pop(running, None)
+        paced_job = _PacedJob(receive, job.max_tokens)
+        self._jobs[paced_job] = None
+        return lambda: self._jobs.pop(paced_job, None)
 
     async def run(self, step_seconds: float) -> None:
-        async for _ in steps(step_seconds):
-            for running in list(self._running):
-                running.left -= 1
-                token = self._script[running.left % len(self._script)]
-                running.receive(Output([token], None if running.left else "length"))
+        async for _ in paced_steps(step_seconds):
+            for job in list(self._jobs):
+                job.tokens_left -= 1
+                token = self._script[job.tokens_left % len(self._script)]
+                job.receive(Output([token], finish=None if job.tokens_left else "length"))
+
+
+def _word_ids(vocabulary: Vocabulary) -> list[int]:
+    """The tokens that are a space and then letters."""
+    return [id for id, text in enumerate(vocabulary.texts) if text and text[0] == " " and text[1:].isalpha()]
 
 
 async def serve(model: str, port: int, step_seconds: float) -> None:
     codec = ModelFiles.find(model).load_codec(CodecOptions())
-    words = [
-        id for id, text in enumerate(codec.vocabulary.texts) if text and text[0] == " " and text[1:].isalpha()
-    ]
-    app, backend = App(), PacedBackend(words[:1000], len(codec.vocabulary.bytes))
+    script = _word_ids(codec.vocabulary)[:_SCRIPT_TOKENS]
+    backend = PacedBackend(script, vocab_size=len(codec.vocabulary.bytes))
+    app = App()
     app.state.pipeline = Pipeline("scripted", codec, backend, {})
-    async with listen(app, "127.0.0.1", port) as bound:
+    async with listen(app, "127.0.0.1", port) as bound_port:
         gc.freeze()
-        print(f"Serving scripted tokens at ws://127.0.0.1:{bound}/v1/stream", flush=True)
+        print(f"Serving scripted tokens at ws://127.0.0.1:{bound_port}/v1/stream", flush=True)
         await backend.run(step_seconds)
 
 

@@ -1,5 +1,6 @@
-"""Starts a server for a benchmark, on loopback, and reads what it uses. Linux only."""
+"""Starts a server on loopback for a benchmark or a test, and reads its use of CPU and memory from /proc."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,16 +22,28 @@ class Server(NamedTuple):
     pid: int
 
     def cpu_seconds(self) -> float:
-        """Of its own threads, not of its children."""
-        return sum(int((task / "schedstat").read_text().split()[0]) for task in _tasks(self.pid)) / 1e9
+        """The CPU time of the server's own threads. That of its children is left out."""
+        schedstats = ((thread / "schedstat").read_text() for thread in _thread_folders(self.pid))
+        nanoseconds = sum(int(schedstat.split()[0]) for schedstat in schedstats)
+        return nanoseconds / 1e9
 
     def children(self) -> list[int]:
-        return [int(child) for task in _tasks(self.pid) for child in (task / "children").read_text().split()]
+        listings = ((thread / "children").read_text() for thread in _thread_folders(self.pid))
+        return [int(pid) for listing in listings for pid in listing.split()]
 
     def resident_bytes(self) -> int:
-        """With its children's. Libraries that they share are counted for each."""
-        sizes = (Path(f"/proc/{pid}/statm").read_text() for pid in (self.pid, *self.children()))
-        return sum(int(size.split()[1]) for size in sizes) * os.sysconf("SC_PAGE_SIZE")
+        """The memory of the server and its children. Libraries that they share are counted for each."""
+        pages = sum(_resident_pages(pid) for pid in (self.pid, *self.children()))
+        return pages * os.sysconf("SC_PAGE_SIZE")
+
+    async def resident_bytes_during(self, task: asyncio.Task[Any], interval: float) -> list[int]:
+        """A sample every `interval` seconds, until the task ends."""
+        samples: list[int] = []
+        while True:
+            await asyncio.wait([task], timeout=interval)
+            if task.done():
+                return samples
+            samples.append(self.resident_bytes())
 
     async def is_healthy(self) -> bool:
         with suppress(aiohttp.ClientError):
@@ -39,7 +52,7 @@ class Server(NamedTuple):
         return False
 
     async def metrics(self) -> dict[str, float]:
-        """By name, without our prefix, and then any labels' values."""
+        """Each key is a sample's name without `streamsvc:`, and then its labels' values, joined by spaces."""
         async with aiohttp.request("GET", f"http://{self.address}/metrics") as response:
             families = text_string_to_metric_families(await response.text())
         return {
@@ -49,26 +62,40 @@ class Server(NamedTuple):
         }
 
 
-def _tasks(pid: int) -> Iterator[Path]:
+def _thread_folders(pid: int) -> Iterator[Path]:
     return Path(f"/proc/{pid}/task").iterdir()
+
+
+def _resident_pages(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1])
 
 
 @contextmanager
 def start(module: str, *arguments: str) -> Iterator[Server]:
-    """Run `python -m module`, which prints its ws:// address once it is ready."""
+    """Run `python -m module`, which must print its ws:// address once it is ready.
+
+    If the server doesn't start, or has logged a traceback by the time it is stopped, this program exits.
+    """
     command = [sys.executable, "-m", module, *arguments, "--port", "0"]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
-            if not (found := process.stdout and re.search(r"ws://([^/\s]+)", process.stdout.readline())):
-                log.seek(0)
-                sys.exit(f"{module} did not start:\n{log.read()}")
-            yield Server(found[1], process.pid)
+            assert process.stdout
+            address = re.search(r"ws://([^/\s]+)", process.stdout.readline())
+            if not address:
+                sys.exit(f"{module} did not start:\n{_read_all(log)}")
+            yield Server(address[1], process.pid)
         finally:
             process.terminate()
             process.communicate()
-            log.seek(0)
-            if "Traceback" in (logged := log.read()):
-                sys.exit(f"{module} logged a bug:\n{logged[logged.index('Traceback') :][:4000]}")
+            logged = _read_all(log)
+            if "Traceback" in logged:
+                traceback = logged[logged.index("Traceback") :]
+                sys.exit(f"{module} logged a bug:\n{traceback[:4000]}")
+
+
+def _read_all(file: IO[str]) -> str:
+    file.seek(0)
+    return file.read()

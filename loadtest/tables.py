@@ -1,11 +1,20 @@
-"""Results as rows of text, for the terminal and the HTML report alike."""
+"""Turns results into rows of text, which `report` shows in the terminal or as HTML."""
 
 from collections import Counter
 from typing import NamedTuple
 
-from loadtest.results import Results, goodput, latency, ratio, tokens_a_second, typical
+from loadtest.measures import goodput, latency_measure, median_over, paired_ratio, tokens_per_second
+from loadtest.results import Results, Run
 
-LATENCIES = {"first_token": "First token", "between_tokens": "Between tokens", "end_to_end": "End to end"}
+# The keys are fields of `Run`.
+LATENCY_TITLES = {
+    "first_token": "First token",
+    "between_tokens": "Between tokens",
+    "end_to_end": "End to end",
+}
+
+# Warnings that begin alike for this many characters are of one kind, and differ only in their figures.
+_WARNING_KIND_CHARACTERS = 20
 
 
 class Table(NamedTuple):
@@ -14,42 +23,65 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-
 def tables(results: Results) -> list[Table]:
-    rates = Table(
-        "Throughput", ["Load", "Server", "Requests", "Tokens/s", "Good req/s", "Cached", "Errors"], []
-    )
-    times = Table("Milliseconds: p50 / p95 / p99", ["Load", "Server", *LATENCIES.values()], [])
+    throughput_header = ["Load", "Server", "Requests", "Tokens/s", "Good req/s", "Cached", "Errors"]
+    throughput = Table("Throughput", throughput_header, rows=[])
+    latencies = Table("Milliseconds: p50 / p95 / p99", ["Load", "Server", *LATENCY_TITLES.values()], rows=[])
     for load in results.loads:
         for server in results.servers:
-            if not (runs := results.rounds(server, load)):
-                continue
-            errors = sum((Counter(run.errors) for run in runs), Counter[str]())
-            cached = sum(run.cached_tokens for run in runs) / max(sum(run.prompt_tokens for run in runs), 1)
-            speeds = (number(typical(runs, measure)) for measure in (tokens_a_second, goodput))
-            kinds = ", ".join(f"{count} {kind}" for kind, count in errors.most_common())
-            count = sum(run.requests for run in runs)
-            rates.rows.append([str(load), server, str(count), *speeds, f"{cached:.0%}", kinds or "none"])
-            cells = (
-                [number(typical(runs, latency(name, p))) for p in ("p50", "p95", "p99")] for name in LATENCIES
-            )
-            times.rows.append([str(load), server, *map(" / ".join, cells)])
-    return [rates, times, *(_ratios(results, rival) for rival in results.servers[1:])]
-
-
-def _ratios(results: Results, rival: str) -> Table:
-    ours, rows = results.servers[0], []
-    measures = tokens_a_second, latency("first_token", "p50"), latency("between_tokens", "p50")
-    for load in results.loads:
-        pair = results.rounds(ours, load), results.rounds(rival, load)
-        rows.append([str(load), *(str(ratio(*pair, measure) or "-") for measure in measures)])
-    header = ["Load", "Tokens/s", "First token, p50", "Between tokens, p50"]
-    return Table(f"{ours} over {rival}: median ratio (least to most)", header, rows)
+            if runs := results.runs_of(server, load):
+                throughput.rows.append([str(load), server, *_throughput_cells(runs)])
+                latencies.rows.append(
+                    [str(load), server, *(_latency_cell(runs, name) for name in LATENCY_TITLES)]
+                )
+    comparisons = [_comparison(results, results.servers[0], other) for other in results.servers[1:]]
+    return [throughput, latencies, *comparisons]
 
 
 def warnings(results: Results) -> list[str]:
-    found = {(run.server, run.load, text[:20]): text for run in results.runs for text in run.warnings}
-    return [f"{server}, {load}: {text}" for (server, load, _), text in found.items()]
+    """The latest warning of each kind, for each server and load."""
+    latest = {}
+    for run in results.runs:
+        for text in run.warnings:
+            kind = text[:_WARNING_KIND_CHARACTERS]
+            latest[run.server, run.load, kind] = f"{run.server}, {run.load}: {text}"
+    return list(latest.values())
+
+
+def _throughput_cells(runs: list[Run]) -> list[str]:
+    prompt_tokens = sum(run.prompt_tokens for run in runs)
+    cached_share = sum(run.cached_tokens for run in runs) / max(prompt_tokens, 1)
+    errors = sum((Counter(run.errors) for run in runs), Counter[str]())
+    return [
+        str(sum(run.requests for run in runs)),
+        _format_number(median_over(runs, tokens_per_second)),
+        _format_number(median_over(runs, goodput)),
+        f"{cached_share:.0%}",
+        ", ".join(f"{count} {kind}" for kind, count in errors.most_common()) or "none",
+    ]
+
+
+def _latency_cell(runs: list[Run], name: str) -> str:
+    medians = (median_over(runs, latency_measure(name, percentile)) for percentile in ("p50", "p95", "p99"))
+    return " / ".join(map(_format_number, medians))
+
+
+def _comparison(results: Results, ours: str, theirs: str) -> Table:
+    measures = {
+        "Tokens/s": tokens_per_second,
+        "First token, p50": latency_measure("first_token", "p50"),
+        "Between tokens, p50": latency_measure("between_tokens", "p50"),
+    }
+    rows = []
+    for load in results.loads:
+        our_runs = results.runs_of(ours, load)
+        their_runs = results.runs_of(theirs, load)
+        ratios = (paired_ratio(our_runs, their_runs, measure) for measure in measures.values())
+        rows.append([str(load), *(str(ratio or "-") for ratio in ratios)])
+    return Table(f"{ours} over {theirs}: median ratio (least to most)", ["Load", *measures], rows)
+
+
+def _format_number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,4 +1,7 @@
-"""One request as it is watched: when its deltas came, and whether its stream kept the rules."""
+"""The record of one request: when its deltas came, and whether its stream kept the protocol's rules.
+
+A driver passes it each of streamsvc's frames or OpenAI's chunks. A broken rule raises `RequestFailure`.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -19,103 +22,128 @@ from streamsvc.protocol.frames import (
 from streamsvc.protocol.request import Json
 
 
-class Fault(Exception):
-    """Its argument is the kind of error, which results are counted by."""
+class RequestFailure(Exception):
+    """Its message is the kind of error, by which the results count it."""
+
+    def __init__(self, kind: str | None, details: str = "") -> None:
+        super().__init__(kind)
+        self.details = details
 
 
 @dataclass
 class Transcript:
+    """Its times are those of `time.perf_counter`."""
+
     start: float  # when the request was due, which in an open loop may be before it was sent
-    deltas: list[float] = field(default_factory=list)
+    delta_times: list[float] = field(default_factory=list)
     end: float | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
-    _answer: list[str] = field(default_factory=list)
-    _arguments: dict[int, list[str]] = field(default_factory=dict)
-    _frames: int = 0
+    _answer_pieces: list[str] = field(default_factory=list)
+    _argument_pieces: dict[int, list[str]] = field(default_factory=dict)  # by the tool call's index
+    _frame_count: int = 0
     _finish_reason: str | None = None
 
     @property
     def answer(self) -> str:
-        return "".join(self._answer)
+        return "".join(self._answer_pieces)
 
-    def frame(self, frame: Frame | Error) -> None:
-        """One of streamsvc's own."""
+    def record_frame(self, frame: Frame | Error) -> None:
         if self.end is not None:
-            raise Fault("output after the end")
+            raise RequestFailure("output after the end")
         if isinstance(frame, Error):
-            raise Fault(frame.code)
-        if frame.seq != self._frames or isinstance(frame, Start) != (frame.seq == 0):
-            raise Fault("out of order")
-        self._frames += 1
+            raise RequestFailure(frame.code)
+        is_first = self._frame_count == 0
+        if frame.seq != self._frame_count or isinstance(frame, Start) != is_first:
+            raise RequestFailure("out of order")
+        self._frame_count += 1
         match frame:
             case Content(text=text):
-                self._delta(text)
+                self._record_delta(answer=text)
             case Reasoning():
-                self._delta("")
+                self._record_delta()
             case ToolCall(index=index):
-                self._call_delta(index, "", opens=True)
+                self._open_call(index)
+                self._record_delta()
             case ToolArgs(index=index, text=text):
-                self._call_delta(index, text, opens=False)
+                self._record_arguments(index, text)
             case ToolEnd(index=index):
                 self._check_arguments(index)
             case Done(usage=usage):
-                self._end(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+                self.prompt_tokens = usage.prompt_tokens
+                self.cached_tokens = usage.cached_tokens
+                self.output_tokens = usage.completion_tokens
+                self.end = time.perf_counter()
 
-    def chunk(self, chunk: Json | None) -> None:
-        """One of OpenAI's. None stands for `[DONE]`."""
+    def record_chunk(self, chunk: Json | None) -> None:
+        """Takes a chunk of a streamed chat completion. None stands for `[DONE]`."""
         if self.end is not None:
-            raise Fault("output after the end")
+            raise RequestFailure("output after the end")
         if chunk is None:
-            if self._finish_reason is None or not self.output_tokens:
-                raise Fault("no usage" if self._finish_reason else "no ending")
-            return self._end(self.prompt_tokens, self.cached_tokens, self.output_tokens)
+            self._end_chunks()
+            return
         if "error" in chunk:
-            raise Fault(error_code(chunk) or "error in mid-stream")
+            raise RequestFailure(error_code(chunk) or "error in mid-stream")
         for choice in chunk.get("choices") or ():
-            self._choice(choice.get("delta") or {}, choice.get("finish_reason"))
+            self._record_choice(choice.get("delta") or {}, choice.get("finish_reason"))
         if usage := chunk.get("usage"):
-            self.prompt_tokens, self.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-            self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return None
+            self.prompt_tokens = usage["prompt_tokens"]
+            self.output_tokens = usage["completion_tokens"]
+            details = usage.get("prompt_tokens_details") or {}
+            self.cached_tokens = details.get("cached_tokens") or 0
 
-    def _choice(self, delta: Json, finish_reason: str | None) -> None:
+    def _end_chunks(self) -> None:
+        if self._finish_reason is None:
+            raise RequestFailure("no ending")
+        if not self.output_tokens:
+            raise RequestFailure("no usage" if self._finish_reason else "no ending")
+        self.end = time.perf_counter()
+
+    def _record_choice(self, delta: Json, finish_reason: str | None) -> None:
         has_text = delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
-        if self._finish_reason and (finish_reason or has_text or delta.get("tool_calls")):
-            raise Fault("output after the end")
+        calls = delta.get("tool_calls") or ()
+        if self._finish_reason and (finish_reason or has_text or calls):
+            raise RequestFailure("output after the end")
         if has_text:
-            self._delta(delta.get("content") or "")
-        for call in delta.get("tool_calls") or ():
-            text = (call.get("function") or {}).get("arguments") or ""
-            self._call_delta(call["index"], text, opens=call["index"] not in self._arguments)
+            self._record_delta(answer=delta.get("content") or "")
+        for call in calls:
+            function = call.get("function") or {}
+            if call["index"] not in self._argument_pieces:
+                self._open_call(call["index"])
+            self._record_arguments(call["index"], function.get("arguments") or "")
         self._finish_reason = self._finish_reason or finish_reason
         if finish_reason == "tool_calls":
-            for index in self._arguments:
+            for index in self._argument_pieces:
                 self._check_arguments(index)
 
-    def _delta(self, answer: str) -> None:
-        self.deltas.append(time.perf_counter())
-        self._answer.append(answer)
+    def _record_delta(self, answer: str = "") -> None:
+        self.delta_times.append(time.perf_counter())
+        self._answer_pieces.append(answer)
 
-    def _call_delta(self, index: int, text: str, *, opens: bool) -> None:
-        if index != len(self._arguments) - (not opens) or index < 0:
-            raise Fault("out of order")
-        self._arguments.setdefault(index, []).append(text)
-        self._delta("")
+    def _open_call(self, index: int) -> None:
+        if index != len(self._argument_pieces):
+            raise RequestFailure("out of order")
+        self._argument_pieces[index] = []
+
+    def _record_arguments(self, index: int, text: str) -> None:
+        """Only the latest call may get more arguments."""
+        if not self._argument_pieces or index != len(self._argument_pieces) - 1:
+            raise RequestFailure("out of order")
+        self._argument_pieces[index].append(text)
+        self._record_delta()
 
     def _check_arguments(self, index: int) -> None:
+        arguments = "".join(self._argument_pieces.get(index, ()))
         try:
-            msgspec.json.decode("".join(self._arguments.get(index, ())), type=Json)
+            msgspec.json.decode(arguments, type=Json)
         except msgspec.DecodeError:
-            raise Fault("arguments that don't parse") from None
-
-    def _end(self, *usage: int) -> None:
-        self.prompt_tokens, self.cached_tokens, self.output_tokens = usage
-        self.end = time.perf_counter()
+            raise RequestFailure("arguments that don't parse") from None
 
 
 def error_code(body: Json) -> str | None:
-    code = error.get("code") if isinstance(error := body.get("error"), dict) else None
+    """The code in an error body of OpenAI's shape, cut short enough to be a table's cell."""
+    error = body.get("error")
+    code = error.get("code") if isinstance(error, dict) else None
     return code[:60] if isinstance(code, str) else None

@@ -1,5 +1,9 @@
-"""Seeded conversations. Each starts with words of its own, so that a prefix cache gains nothing by chance."""
+"""The seeded conversations that a `LoadGenerator` sends.
 
+Each starts with random words of its own, so that a prefix cache gains nothing by chance.
+"""
+
+import math
 import random
 from collections.abc import Generator
 from typing import Literal
@@ -8,50 +12,69 @@ from msgspec import Struct
 
 from streamsvc.protocol.request import Json
 
-Kind = Literal["fixed", "mixed", "agent"]
-Conversation = Generator[Json, str, None]  # gives each request, and is sent its answer
+WorkloadKind = Literal["fixed", "mixed", "agent"]
 
-# One token each, after a space, in every common vocabulary.
+# Yields the body of each request, and is sent the text of its answer.
+Conversation = Generator[Json, str, None]
+
+# After a space, each of these is one token in every common vocabulary.
 _WORDS = """time year people way day man thing woman life child world school state family student group
 country problem hand part place case week company system program question work night point home water
 room mother area money story fact month book eye job word business side kind head house friend father
 power hour game line end law car city name team minute idea body back face level office door health"""
 _VOCABULARY = _WORDS.split()
 
+_AGENT_MESSAGE_WORDS = 32
+
 
 class Workload(Struct, frozen=True):
-    kind: Kind = "fixed"
-    prompt_tokens: int = 128  # the template's included. For agents, the system prompt that they all share.
+    kind: WorkloadKind = "fixed"
+    # This includes the template's tokens. For agents, it is the size of the system prompt that they all share.
+    prompt_tokens: int = 128
     output_tokens: int = 128
     turns: int = 4  # of an agent
     fields: Json = {}  # added to every request
 
+    @property
+    def requests_per_conversation(self) -> int:
+        return self.turns if self.kind == "agent" else 1
+
     def conversation(self, seed: str, index: int, template_tokens: int) -> Conversation:
-        rng, prompt_tokens, output_tokens = (
-            random.Random(f"{seed}/{index}"),
-            self.prompt_tokens,
-            self.output_tokens,
-        )
-        if self.kind == "mixed":  # from a quarter to four times the figure, evenly on a log scale
-            prompt_tokens, output_tokens = (
-                round(n * 4 ** rng.uniform(-1, 1)) for n in (prompt_tokens, output_tokens)
-            )
+        rng = random.Random(f"{seed}/{index}")
+        prompt_tokens = self.prompt_tokens
+        output_tokens = self.output_tokens
+        if self.kind == "mixed":
+            prompt_tokens = _vary(rng, prompt_tokens)
+            output_tokens = _vary(rng, output_tokens)
+
         words = max(prompt_tokens - template_tokens, 2)
         if self.kind == "agent":
-            messages = opening(prose(random.Random(seed), words), prose(rng, 32))
+            system = random_words(random.Random(seed), words)  # the same for every index
+            user = random_words(rng, _AGENT_MESSAGE_WORDS)
         else:
-            messages = opening(prose(rng, words // 2), prose(rng, words - words // 2))
-        for _ in range(self.turns if self.kind == "agent" else 1):
-            limits = {"max_tokens": max(output_tokens, 1), "ignore_eos": True, "temperature": 0}
-            answer = yield limits | self.fields | {"messages": messages}
-            turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": prose(rng, 32)}]
-            messages = messages + turn
+            system = random_words(rng, words // 2)
+            user = random_words(rng, words - words // 2)
+
+        messages = opening_messages(system, user)
+        defaults = {"max_tokens": max(output_tokens, 1), "ignore_eos": True, "temperature": 0}
+        for _ in range(self.requests_per_conversation):
+            answer = yield defaults | self.fields | {"messages": messages}
+            messages = [
+                *messages,
+                {"role": "assistant", "content": answer},
+                {"role": "user", "content": random_words(rng, _AGENT_MESSAGE_WORDS)},
+            ]
 
 
-def opening(system: str, user: str) -> list[Json]:
+def _vary(rng: random.Random, tokens: int) -> int:
+    """From a quarter to four times as many, evenly on a log scale."""
+    return round(tokens * math.pow(4, rng.uniform(-1, 1)))
+
+
+def opening_messages(system: str, user: str) -> list[Json]:
     """With no system message, many templates write one of their own, which every prompt would share."""
     return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
-def prose(rng: random.Random, words: int) -> str:
-    return " ".join(rng.choices(_VOCABULARY, k=words))
+def random_words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_VOCABULARY, k=count))

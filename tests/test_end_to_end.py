@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loadtest.benchmarks.agent import tool_loop, wrong_stops
+from loadtest.benchmarks.agent import stop_ids_to_ban, tool_loop
 from loadtest.servers import start
 from streamsvc import ChatCodec, Client, fold
 from tests import tiny, trained
@@ -115,8 +115,8 @@ def test_a_request_file_with_a_bom_and_crlf_is_the_same_request(trained_folder, 
 
 
 async def test_a_chained_tool_loop_prefills_only_what_is_new(server, trained_folder):
-    turns = await tool_loop(server.own, wrong_stops(trained_folder), 300, 5, chained=True)
-    assert all(0 < turn.prefilled - turn.new <= 16 for turn in turns)
+    turns = await tool_loop(server.own, stop_ids_to_ban(trained_folder), 300, 5, chained=True)
+    assert all(0 < turn.prefilled_tokens - turn.new_tokens <= 16 for turn in turns)
 
 
 async def test_smollm_through_the_socket_equals_transformers_and_forges_no_turn(smollm):

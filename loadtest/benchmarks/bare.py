@@ -1,4 +1,7 @@
-"""The floor for a front end: websockets sending ready-made frames, paced like `loadtest.scripted`."""
+"""The least that a front end could cost: the websockets library sending ready-made frames.
+
+It is paced like `loadtest.scripted`, with which `loadtest.benchmarks.frontend` compares it.
+"""
 
 import argparse
 import gc
@@ -7,36 +10,48 @@ import msgspec
 import uvloop
 from websockets.asyncio.server import ServerConnection, serve
 
-from loadtest.pace import steps
+from loadtest.pace import paced_steps
 from streamsvc.protocol.frames import Content, Done, Start, Usage
 
-_encode = msgspec.json.encode
+
+def _reversed_reply(id: str, tokens: int) -> list[bytes]:
+    """A reply's encoded frames, last first, so that each can be popped from the end."""
+    frames = [
+        Start(id, 0, "bare", 2),
+        *(Content(id, seq, " word") for seq in range(1, tokens + 1)),
+        Done(id, tokens + 1, "length", Usage(2, tokens, 0, 0)),
+    ]
+    return list(map(msgspec.json.encode, reversed(frames)))
 
 
 async def _serve(port: int, step_seconds: float) -> None:
-    running: dict[ServerConnection, list[bytes]] = {}  # the frames still to send, last first
+    unsent_frames: dict[ServerConnection, list[bytes]] = {}
 
-    async def accept(socket: ServerConnection) -> None:
+    async def read_requests(socket: ServerConnection) -> None:
         async for message in socket:
             request = msgspec.json.decode(message)
-            id, count = request["id"], request["max_tokens"]
-            deltas = (Content(id, seq, " word") for seq in range(count, 0, -1))
-            frames = [Done(id, count + 1, "length", Usage(2, count, 0, 0)), *deltas, Start(id, 0, "bare", 2)]
-            running[socket] = list(map(_encode, frames))
+            unsent_frames[socket] = _reversed_reply(request["id"], request["max_tokens"])
 
-    async with serve(accept, "127.0.0.1", port, compression=None, backlog=1024) as server:
+    async with serve(read_requests, "127.0.0.1", port, compression=None, backlog=1024) as server:
         gc.freeze()
-        print(f"Serving at ws://127.0.0.1:{next(iter(server.sockets)).getsockname()[1]}", flush=True)
-        async for _ in steps(step_seconds):
-            for socket, frames in list(running.items()):
-                if len(frames) == 1:
-                    del running[socket]
-                await socket.send(frames.pop(), text=True)
+        (listener,) = server.sockets
+        _, bound_port = listener.getsockname()
+        print(f"Serving at ws://127.0.0.1:{bound_port}", flush=True)
+        async for _ in paced_steps(step_seconds):
+            for socket, frames in list(unsent_frames.items()):
+                frame = frames.pop()
+                if not frames:
+                    del unsent_frames[socket]
+                await socket.send(frame, text=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--step-ms", type=float, default=20)
     args = parser.parse_args()
     uvloop.run(_serve(args.port, args.step_ms / 1e3))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""One stream through the socket: its decode rate, and its longest pause beside a long prompt.
+"""Times one stream through the socket: its decode rate, and its longest pause beside a long prompt.
 
 python -m loadtest.benchmarks.decode [MODEL] [--llama-bench PROGRAM --gguf FILE]
 """
@@ -17,48 +17,71 @@ from statistics import median
 import uvloop
 
 from loadtest.drivers import connect
-from loadtest.load import Generator, Load
-from loadtest.results import Spread
+from loadtest.load import Load, LoadGenerator
+from loadtest.measures import Spread
 from loadtest.servers import SMOLLM, start
 from loadtest.transcript import Transcript
 from loadtest.workloads import Workload
 
-TOKENS = 128
+_DECODE_TOKENS = 128
 
 
 async def _request(url: str, prompt_tokens: int, output_tokens: int) -> Transcript:
     async with connect(url) as send:
-        generator = Generator(send, Workload("fixed", prompt_tokens, output_tokens), lambda _: None)
-        (request,) = (await generator.run(Load(1, 1, timeout=600), secrets.token_hex())).transcripts
+        generator = LoadGenerator(send, Workload("fixed", prompt_tokens, output_tokens))
+        observed = await generator.run(Load(conversations=1, streams=1, timeout=600), secrets.token_hex())
+    (request,) = observed.transcripts
     if request.error:
         sys.exit(f"a request failed: {request.error}")
     return request
 
 
-async def decode_rate(url: str) -> float:
-    request = await _request(url, 2, TOKENS)
-    return (request.output_tokens - 1) / ((request.end or 0) - request.deltas[0])
+async def _decode_rate(url: str) -> float:
+    """Tokens a second, after the first token."""
+    request = await _request(url, prompt_tokens=2, output_tokens=_DECODE_TOKENS)
+    assert request.end is not None
+    return (request.output_tokens - 1) / (request.end - request.delta_times[0])
 
 
-async def longest_pause(url: str, prompt_tokens: int) -> float:
-    """Of a running stream, from when a long prompt is sent until it is answered."""
-    running = Transcript(time.perf_counter())
+async def _longest_pause(url: str, prompt_tokens: int) -> float:
+    """The longest gap in a running stream, in seconds, until another request's long prompt is answered."""
+    transcript = Transcript(time.perf_counter())
     async with connect(url) as send:
-        body = next(Workload(output_tokens=10**6).conversation(secrets.token_hex(), 0, 0))
-        streaming = asyncio.ensure_future(send(body, running))
-        while not running.deltas and not streaming.done():  # noqa: ASYNC110
+        endless = Workload(output_tokens=10**6).conversation(secrets.token_hex(), index=0, template_tokens=0)
+        stream = asyncio.ensure_future(send(next(endless), transcript))
+        while not transcript.delta_times and not stream.done():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        await _request(url, prompt_tokens, 1)
-        if not streaming.cancel():
+        await _request(url, prompt_tokens, output_tokens=1)
+        if stream.done():
             sys.exit("the running stream ended too soon")
-        await asyncio.wait([streaming])
-    return max(after - before for before, after in pairwise([*running.deltas, time.perf_counter()]))
+        stream.cancel()
+        await asyncio.wait([stream])
+    times = [*transcript.delta_times, time.perf_counter()]
+    return max(after - before for before, after in pairwise(times))
 
 
-def llama_bench(program: str, gguf: str) -> float:
-    threads = str(len(os.sched_getaffinity(0)))
-    command = [program, "-m", gguf, "-t", threads, "-p", "0", "-n", str(TOKENS), "-r", "1", "-o", "json"]
-    return float(json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[0]["avg_ts"])
+def _llama_bench_rate(program: str, gguf: str) -> float:
+    threads = len(os.sched_getaffinity(0))
+    options = f"-t {threads} -p 0 -n {_DECODE_TOKENS} -r 1 -o json".split()
+    output = subprocess.run([program, "-m", gguf, *options], capture_output=True, check=True).stdout
+    return float(json.loads(output)[0]["avg_ts"])
+
+
+def _print_decode_rates(url: str, args: argparse.Namespace) -> None:
+    ours = []
+    theirs = []
+    for _ in range(args.rounds + 1):
+        ours.append(uvloop.run(_decode_rate(url)))
+        if args.llama_bench:
+            theirs.append(_llama_bench_rate(args.llama_bench, args.gguf))
+    # The first round only warms both up.
+    ours = ours[1:]
+    theirs = theirs[1:]
+
+    print(f"decoding: {Spread.of(ours)} tokens/s")
+    if theirs:
+        ratios = Spread.of([our_rate / their_rate for our_rate, their_rate in zip(ours, theirs, strict=True)])
+        print(f"llama-bench tg{_DECODE_TOKENS}: {median(theirs):.1f} tokens/s; ratio {ratios}")
 
 
 def main() -> None:
@@ -74,19 +97,12 @@ def main() -> None:
 
     started = time.perf_counter()
     with start("streamsvc", "serve", args.model) as server:
-        print(
-            f"ready in {time.perf_counter() - started:.1f} s; {server.resident_bytes() / 1e9:.2f} GB resident"
-        )
-        url, ours, theirs = f"ws://{server.address}", [], []
-        for _ in range(args.rounds + 1):  # the first round warms both up
-            ours.append(uvloop.run(decode_rate(url)))
-            theirs += [llama_bench(args.llama_bench, args.gguf)] if args.gguf else []
-        print(f"decoding: {Spread.of(ours[1:])} tokens/s")
-        if theirs:
-            ratios = Spread.of([a / b for a, b in zip(ours[1:], theirs[1:], strict=True)])
-            print(f"llama-bench tg{TOKENS}: {median(theirs[1:]):.1f} tokens/s; ratio {ratios}")
+        startup_seconds = time.perf_counter() - started
+        print(f"ready in {startup_seconds:.1f} s; {server.resident_bytes() / 1e9:.2f} GB resident")
+        url = f"ws://{server.address}"
+        _print_decode_rates(url, args)
         if args.long_prompt:
-            pauses = [uvloop.run(longest_pause(url, args.long_prompt)) * 1e3 for _ in range(args.rounds)]
+            pauses = [uvloop.run(_longest_pause(url, args.long_prompt)) * 1e3 for _ in range(args.rounds)]
             print(f"longest pause beside a prompt of {args.long_prompt} tokens: {Spread.of(pauses)} ms")
         print(f"afterwards {server.resident_bytes() / 1e9:.2f} GB resident")
 

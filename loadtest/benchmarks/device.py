@@ -1,11 +1,11 @@
-"""Times work on a device: its limits, a decode step with no host in the way, and each kernel of one."""
+"""Times work on a torch device, for `gpu_check`: its copy bandwidth, and each operation of a decode step."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,52 +16,61 @@ from streamsvc_kernels.constants import PAGE_SIZE
 from streamsvc_kernels.ops import Ops
 
 
-def seconds(work: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
-    """Of one call, when calls are queued back to back."""
-    wait = getattr(torch, device.type).synchronize
+class OperationCost(NamedTuple):
+    """All of one operation's calls in a decode step."""
+
+    seconds: float
+    bytes_per_second: float
+
+
+def seconds_per_call(work: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
+    """The calls are queued back to back, after one that warms up."""
+    synchronize = getattr(torch, device.type).synchronize
     work()
-    wait()
+    synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
         work()
-    wait()
+    synchronize()
     return (time.perf_counter() - start) / repeats
 
 
 def copy_bandwidth(device: torch.device, size: int) -> float:
     """Bytes read and written a second."""
     source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
-    return 2 * size / seconds(partial(target.copy_, source), device)
+    return 2 * size / seconds_per_call(partial(target.copy_, source), device)
 
 
-def kernel_rates(runner: TensorRunner, size: int) -> dict[str, tuple[float, float]]:
-    """Each operation's seconds in one decode step of the runner's current rows, and its bytes a second.
+def operation_costs(runner: TensorRunner, batch_size: int) -> dict[str, OperationCost]:
+    """Record the operations of one decode step of the runner's current rows, and time each by replaying it.
 
     All of an operation's calls are replayed together, so that no layer finds its data in a cache.
     """
-    ops = runner.ops
-    device = runner.model.device
+    real_ops = runner.ops
     calls: dict[str, list[Callable[[], object]]] = defaultdict(list)
-    moved: dict[str, int] = defaultdict(int)
+    bytes_moved: dict[str, int] = defaultdict(int)
 
-    def recording(name: str, *args: Any) -> Any:
-        calls[name].append(call := partial(getattr(ops, name), *args))
+    def call_and_record(name: str, *args: Any) -> Any:
+        call = partial(getattr(real_ops, name), *args)
+        calls[name].append(call)
         result = call()
-        moved[name] += _bytes_moved(name, args, result)
+        bytes_moved[name] += _bytes_moved(name, args, result)
         return result
 
-    names = (name for name in vars(Ops) if not name.startswith("_"))
-    runner.ops = cast(Ops[Tensor], SimpleNamespace(**{name: partial(recording, name) for name in names}))
-    runner.decode_step(size)
-    runner.ops = ops
+    recorders = {name: partial(call_and_record, name) for name in vars(Ops) if not name.startswith("_")}
+    runner.ops = cast(Ops[Tensor], SimpleNamespace(**recorders))
+    runner.decode_step(batch_size)
+    runner.ops = real_ops
 
-    rates = {}
+    device = runner.model.device
+    costs = {}
     for name, recorded in calls.items():
         replay: Callable[[], object] = partial(_call_each, recorded)
-        if device.type == "cuda":
-            replay = cuda_graphs.capture({(size, "whole"): replay})[size, "whole"]
-        rates[name] = (taken := seconds(replay, device)), moved[name] / taken
-    return rates
+        if device.type == "cuda":  # a graph keeps the host's launch time out of the figure
+            replay = cuda_graphs.capture({(batch_size, "whole"): replay})[batch_size, "whole"]
+        seconds = seconds_per_call(replay, device)
+        costs[name] = OperationCost(seconds, bytes_moved[name] / seconds)
+    return costs
 
 
 def _call_each(calls: list[Callable[[], object]]) -> None:

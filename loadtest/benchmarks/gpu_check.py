@@ -1,4 +1,4 @@
-"""All that needs a CUDA card, offline: `make gpu-check`.
+"""Runs every check that needs a CUDA card, with no network: `make gpu-check`.
 
 It runs the kernel, engine and socket tests on the card. Then it builds engines with random weights in
 the shapes of real models, requires that they pass the start-up self-check, and times them against
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadtest.benchmarks.device import copy_bandwidth, kernel_rates, seconds
+from loadtest.benchmarks.device import copy_bandwidth, operation_costs, seconds_per_call
 from loadtest.benchmarks.shapes import QWEN3, TINY, RandomCheckpoint, transformers_model
 from streamsvc.backends.interface import Job, Sampling
 from streamsvc.backends.local.messages import EngineOptions, Progress
@@ -30,7 +30,7 @@ from streamsvc.engine.startup import build_engine
 from streamsvc_kernels import reference
 from streamsvc_kernels.matrix import Layout
 
-TESTS = [
+_TEST_FILES = [
     "tests/kernels/gpu/test_kernels.py",
     "tests/engine/models/test_against_transformers.py",
     "tests/engine/fallback/test_fallback.py",
@@ -38,49 +38,73 @@ TESTS = [
     "tests/engine/running/test_sampling.py",
     "tests/test_end_to_end.py",
 ]
-# What needs the hub or no card is left out, and so is compiling for every small architecture.
-LEFT_OUT = (
-    "smollm interpreter cpu intended_distribution llama-biased yarn half-sliding cannot_start either_process"
-)
-GREEDY, FILTERED = Sampling(), Sampling(temperature=0.6, top_k=20, top_p=0.95)
+# Tests with these words in their names are left out. They need the Hugging Face hub, don't use the card,
+# or would compile kernels for yet another small architecture.
+_EXCLUDED_TEST_WORDS = [
+    "smollm",
+    "interpreter",
+    "cpu",
+    "intended_distribution",
+    "llama-biased",
+    "yarn",
+    "half-sliding",
+    "cannot_start",
+    "either_process",
+]
+
+_GREEDY = Sampling()
+_TOP_K_TOP_P = Sampling(temperature=0.6, top_k=20, top_p=0.95)
 
 
 class Scale(NamedTuple):
+    """Where the measurements run, and how large they are."""
+
     device: torch.device
-    batches: tuple[int, ...]  # each is a bucket
-    tokens: int  # of a prompt, and of its reply
-    long_prompt: int
+    batch_sizes: tuple[int, ...]  # each must be one of the runner's buckets
+    tokens: int  # the length of a prompt, and of its reply
+    long_prompt_tokens: int
     copied_bytes: int
 
 
-CARD = Scale(torch.device("cuda"), (1, 16, 64, 256), 128, 4096, 2**30)
-REHEARSAL = Scale(torch.device("cpu"), (1, 4), 8, 64, 2**20)
+_CARD = Scale(
+    torch.device("cuda"),
+    batch_sizes=(1, 16, 64, 256),
+    tokens=128,
+    long_prompt_tokens=4096,
+    copied_bytes=2**30,
+)
+_REHEARSAL = Scale(
+    torch.device("cpu"), batch_sizes=(1, 4), tokens=8, long_prompt_tokens=64, copied_bytes=2**20
+)
 
 
-class Timing(NamedTuple):
-    first_tokens: float  # seconds until every prompt has one
-    step: float  # from then on
+class BatchTiming(NamedTuple):
+    """In seconds."""
+
+    prefill: float  # until every prompt has its first token
+    step: float  # the mean of the decode steps with a full batch
     total: float
 
 
-def _report(progress: Progress) -> None:
+def _exit_on_warning(progress: Progress) -> None:
     if progress.warning:
         sys.exit(progress.text)
 
 
-def _verdict(what: str, figure: str, met: bool) -> None:
-    print(f"  {'met   ' if met else 'MISSED'} {what}: {figure}", flush=True)
+def _print_verdict(target: str, figure: str, *, met: bool) -> None:
+    verdict = "met" if met else "MISSED"
+    print(f"  {verdict:6} {target}: {figure}", flush=True)
 
 
-def _prompts(count: int, length: int) -> list[list[int]]:
+def _random_prompts(count: int, length: int) -> list[list[int]]:
     return [random.choices(range(1000), k=length) for _ in range(count)]
 
 
 def _engine_for(model: Model) -> Engine:
-    """A rehearsal runs the card's runner too, over the reference operations."""
+    """A rehearsal uses the card's runner too, but over the reference operations."""
     if model.device.type == "cuda":
-        return build_engine(model, EngineOptions(), _report)
-    capacity = Capacity(max_running=max(REHEARSAL.batches), pages=64, max_len=model.max_len)
+        return build_engine(model, EngineOptions(), _exit_on_warning)
+    capacity = Capacity(max_running=max(_REHEARSAL.batch_sizes), pages=64, max_len=model.max_len)
     runner = TensorRunner(model, reference, model.allocate_caches(capacity.pages), capacity)
     return Engine(runner, token_budget=model.max_len, overlap=True)
 
@@ -90,74 +114,146 @@ def _runner_of(engine: Engine) -> TensorRunner:
     return engine.runner
 
 
-def _run(engine: Engine, prompts: list[list[int]], tokens: int, sampling: Sampling = GREEDY) -> Timing:
-    """It leaves the runner's rows as they were half-way, which is a step of the mean cost."""
+def _time_batch(
+    engine: Engine, prompts: list[list[int]], tokens: int, sampling: Sampling = _GREEDY
+) -> BatchTiming:
+    """Generate `tokens` tokens for each prompt.
+
+    The runner's rows are left as they were half-way through, so that a step replayed later has the mean cost.
+    """
     for id, prompt in enumerate(prompts):
         engine.add(id, Job(prompt, tokens, sampling=sampling))
-    start, unanswered, steps = time.perf_counter(), set(range(len(prompts))), 0
+    unanswered = set(range(len(prompts)))
+    start = time.perf_counter()
     while unanswered:
         unanswered -= engine.step().keys()
-    prefilled = last = time.perf_counter()
+    prefill_end = time.perf_counter()
+
     rows = _runner_of(engine).rows
-    halfway = rows.clone()
+    halfway_rows = rows.clone()
+    full_steps = 0
+    full_steps_end = prefill_end
     while engine.busy:
-        if len(engine.step()) == len(prompts):  # the batch thins out at its end
-            steps, last = steps + 1, time.perf_counter()
-            if steps == tokens // 2:
-                halfway.copy_(rows)
-    rows.copy_(halfway)
-    return Timing(prefilled - start, (last - prefilled) / max(steps, 1), time.perf_counter() - start)
+        outputs = engine.step()
+        if len(outputs) == len(prompts):  # the last steps have fewer rows, and are not counted
+            full_steps += 1
+            full_steps_end = time.perf_counter()
+            if full_steps == tokens // 2:
+                halfway_rows.copy_(rows)
+    rows.copy_(halfway_rows)
+    return BatchTiming(
+        prefill=prefill_end - start,
+        step=(full_steps_end - prefill_end) / max(full_steps, 1),
+        total=time.perf_counter() - start,
+    )
+
+
+def _measure_prefill(engine: Engine, prompt_tokens: int) -> None:
+    timings = [_time_batch(engine, _random_prompts(1, prompt_tokens), tokens=1) for _ in range(2)]
+    seconds = min(timing.prefill for timing in timings)
+    print(f"  prefill of {prompt_tokens}: {prompt_tokens / seconds:,.0f} tokens/s")
+
+
+def _measure_decoding(engine: Engine, batch_size: int, scale: Scale) -> BatchTiming:
+    """Print the figures for one batch size, and return the timing of its greedy run."""
+    runner = _runner_of(engine)
+    sampled = _time_batch(engine, _random_prompts(batch_size, scale.tokens), scale.tokens, _TOP_K_TOP_P)
+    greedy = _time_batch(engine, _random_prompts(batch_size, scale.tokens), scale.tokens)
+    graph = seconds_per_call(runner.steps[batch_size, "whole"], scale.device)
+    eager = seconds_per_call(partial(runner.decode_step, batch_size), scale.device)
+
+    print(
+        f"  batch {batch_size}: {greedy.step * 1e3:.2f} ms a step, {batch_size / greedy.step:,.0f} tokens/s"
+    )
+    print(
+        f"    top-k and top-p {sampled.step * 1e3:.2f} ms; graph {graph * 1e3:.2f}, eager {eager * 1e3:.2f}"
+    )
+    for operation, cost in operation_costs(runner, batch_size).items():
+        print(f"    {operation:17}{cost.seconds * 1e3:7.3f} ms {cost.bytes_per_second / 1e9:7,.0f} GB/s")
+    busy_share = graph / greedy.step
+    _print_verdict("under 5% idle between steps", f"{max(1 - busy_share, 0):.1%}", met=busy_share > 0.95)
+    return greedy
+
+
+def _print_one_stream_verdicts(name: str, step_seconds: float, bandwidth_share: float) -> None:
+    """The 8B model has a target for bandwidth, and the 0.6B one for latency. A rehearsal prints both."""
+    if name != "0.6B":
+        _print_verdict(
+            "weights read at 75% of copy bandwidth", f"{bandwidth_share:.0%}", met=bandwidth_share >= 0.75
+        )
+    if name != "8B":
+        _print_verdict("at most 1.3 ms a token", f"{step_seconds * 1e3:.2f} ms", met=step_seconds <= 1.3e-3)
 
 
 @torch.inference_mode()
-def _measure(name: str, shape: dict[str, Any], scale: Scale, bandwidth: float) -> float:
+def _measure_engine(name: str, shape: dict[str, Any], scale: Scale, bandwidth: float) -> float:
     """Print an engine's figures. Return its tokens a second for the largest batch, prefill included."""
     start = time.perf_counter()
     checkpoint = RandomCheckpoint(scale.device)
     weights = WeightReader(checkpoint, torch.bfloat16, scale.device, Layout.ROWS)
-    engine = _engine_for(build_model(parse_config(shape), weights, max_len=2 * scale.long_prompt))
-    runner = _runner_of(engine)
-    size = sum(checkpoint.bytes_by_name.values())
+    engine = _engine_for(build_model(parse_config(shape), weights, max_len=2 * scale.long_prompt_tokens))
+    step_bytes = sum(checkpoint.bytes_by_name.values())
     if not shape["tie_word_embeddings"]:  # a step reads only its own tokens' rows of the embedding
-        size -= checkpoint.bytes_by_name["model.embed_tokens.weight"]
-    print(f"{name}: ready in {time.perf_counter() - start:.0f} s, {size / 1e9:.1f} GB read a step")
-    prefill = min(_run(engine, _prompts(1, scale.long_prompt), 1).first_tokens for _ in range(2))
-    print(f"  prefill of {scale.long_prompt}: {scale.long_prompt / prefill:,.0f} tokens/s")
+        step_bytes -= checkpoint.bytes_by_name["model.embed_tokens.weight"]
+    print(f"{name}: ready in {time.perf_counter() - start:.0f} s, {step_bytes / 1e9:.1f} GB read a step")
 
-    for batch in scale.batches:
-        filtered = _run(engine, _prompts(batch, scale.tokens), scale.tokens, FILTERED).step
-        _, step, total = _run(engine, _prompts(batch, scale.tokens), scale.tokens)
-        graph = seconds(runner.steps[batch, "whole"], scale.device)
-        eager = seconds(partial(runner.decode_step, batch), scale.device)
-        print(f"  batch {batch}: {step * 1e3:.2f} ms a step, {batch / step:,.0f} tokens/s")
-        print(
-            f"    top-k and top-p {filtered * 1e3:.2f} ms; graph {graph * 1e3:.2f}, eager {eager * 1e3:.2f}"
-        )
-        for operation, (taken, rate) in kernel_rates(runner, batch).items():
-            print(f"    {operation:17}{taken * 1e3:7.3f} ms {rate / 1e9:7,.0f} GB/s")
-        _verdict("under 5% idle between steps", f"{max(1 - graph / step, 0):.1%}", graph / step > 0.95)
-        if batch == 1 and name != "0.6B":
-            share = size / step / bandwidth
-            _verdict("weights read at 75% of copy bandwidth", f"{share:.0%}", share >= 0.75)
-        if batch == 1 and name != "8B":
-            _verdict("at most 1.3 ms a token", f"{step * 1e3:.2f} ms", step <= 1.3e-3)
-    return batch * scale.tokens / total
+    _measure_prefill(engine, scale.long_prompt_tokens)
+    for batch_size in scale.batch_sizes:
+        timing = _measure_decoding(engine, batch_size, scale)
+        if batch_size == 1:
+            _print_one_stream_verdicts(
+                name, timing.step, bandwidth_share=step_bytes / timing.step / bandwidth
+            )
+    return scale.batch_sizes[-1] * scale.tokens / timing.total
 
 
 def _transformers_rate(shape: dict[str, Any], scale: Scale) -> float:
-    """Of its continuous batching, under the same load: the better of two runs, since the first warms up."""
+    """Tokens a second of transformers' continuous batching, for the largest batch.
+
+    It is the better of two runs, since the first warms up.
+    """
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
-    model, best = transformers_model(shape, scale.device), 0.0
-    settings = GenerationConfig(max_new_tokens=scale.tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    small = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=64) if scale is REHEARSAL else None
-    with model.continuous_batching_context_manager(settings, continuous_batching_config=small) as manager:
+    model = transformers_model(shape, scale.device)
+    generation = GenerationConfig(
+        max_new_tokens=scale.tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    batching = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=64) if scale is _REHEARSAL else None
+    rates = []
+    with model.continuous_batching_context_manager(
+        generation, continuous_batching_config=batching
+    ) as manager:
         for _ in range(2):
-            start, prompts = time.perf_counter(), _prompts(scale.batches[-1], scale.tokens)
+            start = time.perf_counter()
+            prompts = _random_prompts(scale.batch_sizes[-1], scale.tokens)
             manager.add_requests(prompts, max_new_tokens=scale.tokens)
             tokens = sum(len(manager.get_result(timeout=120).generated_tokens) for _ in prompts)
-            best = max(best, tokens / (time.perf_counter() - start))
-    return best
+            rates.append(tokens / (time.perf_counter() - start))
+    return max(rates)
+
+
+def _measure_shapes(shapes: dict[str, dict[str, Any]], scale: Scale) -> None:
+    bandwidth = copy_bandwidth(scale.device, scale.copied_bytes)
+    hardware = "A rehearsal on the CPU" if scale is _REHEARSAL else torch.cuda.get_device_name()
+    print(f"{hardware}, torch {torch.__version__}: copies at {bandwidth / 1e9:,.0f} GB/s", flush=True)
+
+    our_rates = {}
+    for name, shape in shapes.items():
+        our_rates[name] = _measure_engine(name, shape, scale, bandwidth)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    for name in shapes.keys() - {"8B"}:
+        ours = our_rates[name]
+        theirs = _transformers_rate(shapes[name], scale)
+        target = f"{name}, {scale.batch_sizes[-1]} requests, twice transformers"
+        _print_verdict(target, f"{ours:,.0f} against {theirs:,.0f} tokens/s", met=ours >= 2 * theirs)
+
+
+def _run_tests() -> bool:
+    """Return whether they passed."""
+    selection = " and ".join(f"not {word}" for word in _EXCLUDED_TEST_WORDS)
+    return subprocess.call([sys.executable, "-m", "pytest", *_TEST_FILES, "-k", selection]) == 0
 
 
 def main() -> None:
@@ -166,27 +262,16 @@ def main() -> None:
     parser.add_argument("--skip-tests", action="store_true")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
-    if not (args.rehearse or torch.cuda.is_available()):
+    if args.rehearse:
+        _measure_shapes({"tiny": TINY}, _REHEARSAL)
+        return
+    if not torch.cuda.is_available():
         sys.exit(f"gpu-check needs a CUDA card, and torch {torch.__version__} sees none; try ARGS=--rehearse")
-    scale, shapes = (
-        (REHEARSAL, {"tiny": TINY}) if args.rehearse else (CARD, {n: QWEN3[n] for n in args.shapes})
-    )
-    wanted = " and ".join(f"not {word}" for word in LEFT_OUT.split())
-    skipped = args.skip_tests or args.rehearse
-    failed = not skipped and subprocess.call([sys.executable, "-m", "pytest", *TESTS, "-k", wanted])
 
-    bandwidth, rates = copy_bandwidth(scale.device, scale.copied_bytes), {}
-    card = "A rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
-    print(f"{card}, torch {torch.__version__}: copies at {bandwidth / 1e9:,.0f} GB/s", flush=True)
-    for name, shape in shapes.items():
-        rates[name] = _measure(name, shape, scale, bandwidth)
-        gc.collect()
-        torch.cuda.empty_cache()
-    for name in shapes.keys() - {"8B"}:
-        ours, theirs = rates[name], _transformers_rate(shapes[name], scale)
-        figures = f"{ours:,.0f} against {theirs:,.0f} tokens/s"
-        _verdict(f"{name}, {scale.batches[-1]} requests, twice transformers", figures, ours >= 2 * theirs)
-    sys.exit("gpu-check: tests failed" if failed else 0)
+    tests_passed = args.skip_tests or _run_tests()
+    _measure_shapes({name: QWEN3[name] for name in args.shapes}, _CARD)
+    if not tests_passed:
+        sys.exit("gpu-check: tests failed")
 
 
 if __name__ == "__main__":

@@ -22,10 +22,10 @@ from typing import NamedTuple
 import uvloop
 from safetensors import safe_open
 
-from loadtest.benchmarks.machine import Limits, measure_limits
+from loadtest.benchmarks.machine import MachineLimits, measure_limits
 from loadtest.drivers import connect
-from loadtest.load import Generator, Load, Observed
-from loadtest.results import Spread
+from loadtest.load import Load, LoadGenerator, Observations
+from loadtest.measures import Spread
 from loadtest.servers import Server, start
 from loadtest.workloads import Workload
 from streamsvc.pipeline.model_files import ModelFiles
@@ -51,7 +51,7 @@ class Cost(NamedTuple):
     layer_weights: int
     head_weights: int
 
-    def step_seconds(self, limits: Limits, tokens: float, sampled: int) -> float:
+    def step_seconds(self, limits: MachineLimits, tokens: float, sampled: int) -> float:
         operations = 2 * (tokens * self.layer_weights + sampled * self.head_weights)
         return limits.seconds(2 * (self.layer_weights + self.head_weights), operations)
 
@@ -66,7 +66,7 @@ def _cost_of(folder: Path) -> Cost:
     return Cost(layers, sizes["model.embed_tokens.weight"])
 
 
-def _limit_rates(cost: Cost, limits: Limits, streams_prefill: float) -> Rates:
+def _limit_rates(cost: Cost, limits: MachineLimits, streams_prefill: float) -> Rates:
     """`streams_prefill` is how many prompt tokens the eight streams compute together."""
     prompt = _ONE_STREAM.prompt_tokens
     outputs = _MANY_STREAMS.output_tokens
@@ -79,9 +79,9 @@ def _limit_rates(cost: Cost, limits: Limits, streams_prefill: float) -> Rates:
     )
 
 
-async def _observe(server: Server, workload: Workload, streams: int) -> Observed:
+async def _observe(server: Server, workload: Workload, streams: int) -> Observations:
     async with connect(f"http://{server.address}/v1") as send:
-        generator = Generator(send, workload, lambda _: None)
+        generator = LoadGenerator(send, workload)
         problem = await generator.calibrate(_TIMEOUT)
         observed = await generator.run(Load(streams, streams, timeout=_TIMEOUT), secrets.token_hex())
     if errors := [error for error in (problem, *(t.error for t in observed.transcripts)) if error]:
@@ -89,7 +89,7 @@ async def _observe(server: Server, workload: Workload, streams: int) -> Observed
     return observed
 
 
-def _computed_tokens(observed: Observed) -> int:
+def _computed_tokens(observed: Observations) -> int:
     return sum(request.prompt_tokens - request.cached_tokens for request in observed.transcripts)
 
 
@@ -99,8 +99,8 @@ async def _measure(server: Server) -> tuple[Rates, int]:
     (request,) = alone.transcripts
     together = await _observe(server, _MANY_STREAMS, STREAMS)
     rates = Rates(
-        prefill=_computed_tokens(alone) / (request.deltas[0] - request.start),
-        decoding=(request.output_tokens - 1) / ((request.end or math.inf) - request.deltas[0]),
+        prefill=_computed_tokens(alone) / (request.delta_times[0] - request.start),
+        decoding=(request.output_tokens - 1) / ((request.end or math.inf) - request.delta_times[0]),
         streams=sum(stream.output_tokens for stream in together.transcripts) / together.seconds,
     )
     return rates, _computed_tokens(together)
@@ -139,7 +139,7 @@ async def _compare(ours: Server, theirs: Server, cost: Cost, rounds: int) -> Non
         print(f"Round {number + 1} of {rounds} is done", file=sys.stderr)
 
     # A shared machine drifts, and only its best moment is a bound.
-    highest = Limits(*(max(values) for values in zip(*limits, strict=True)))
+    highest = MachineLimits(*(max(values) for values in zip(*limits, strict=True)))
     best = _limit_rates(cost, highest, computed[ours])
     print(f"Limits: {highest.bytes_per_second / 1e9:.1f} GB/s, {highest.flops / 1e9:.0f} GFLOP/s")
     print(f"{'Tokens/s':10}{'streamsvc':>10}{'llama.cpp':>11}{'Limit':>8}{'Share':>7}  Ratio")

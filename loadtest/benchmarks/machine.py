@@ -42,7 +42,7 @@ exit:
 }}"""
 
 
-class Limits(NamedTuple):
+class MachineLimits(NamedTuple):
     bytes_per_second: float
     flops: float  # with the instruction that suits bfloat16 weights best
 
@@ -51,10 +51,10 @@ class Limits(NamedTuple):
         return max(bytes_read / self.bytes_per_second, operations / self.flops)
 
 
-def measure_limits() -> Limits:
+def measure_limits() -> MachineLimits:
     memory = np.ones(_BYTES_READ + 64, np.uint8)
     aligned = memory.ctypes.data + -memory.ctypes.data % 64
-    return Limits(max(_read_rate(aligned, streams) for streams in _STREAM_COUNTS), _multiply_rate())
+    return MachineLimits(max(_read_rate(aligned, streams) for streams in _STREAM_COUNTS), _multiply_rate())
 
 
 def _read_rate(address: int, streams: int) -> float:

@@ -1,3 +1,5 @@
+"""What a fault run returns: the figures to print, and the checks that failed."""
+
 from dataclasses import dataclass, field
 
 
@@ -6,6 +8,6 @@ class Findings:
     figures: dict[str, object] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
-    def check(self, holds: object, problem: str) -> None:
-        if not holds:
+    def check(self, passed: bool, problem: str) -> None:
+        if not passed:
             self.problems.append(problem)

@@ -1,6 +1,7 @@
-"""Twice the load that a server can take, from clients that cancel, stall and hang up.
+"""Puts twice the load that a server can take on it, beside clients that cancel, stall and hang up.
 
-On a CPU a seeded reply is the same under any load, so every text is known beforehand.
+On a CPU a seeded reply is the same under any load, so each stream is compared with a text that was learnt
+beforehand. Afterwards the server must have released everything, and its memory must not have grown.
 """
 
 import asyncio
@@ -8,123 +9,191 @@ import random
 import time
 from collections import Counter
 from statistics import median
-from typing import get_args
+from typing import Literal, get_args
 
-from loadtest.faults.bad_clients import CAN_CANCEL, Habit, Route, Visitor, send_half
+from loadtest.faults.bad_clients import (
+    CANCELLABLE_ROUTES,
+    HUNG_UP,
+    Behaviour,
+    RouteName,
+    StreamingClient,
+    send_half,
+)
 from loadtest.faults.findings import Findings
 from loadtest.servers import Server
 from loadtest.transcript import Transcript
 from loadtest.workloads import Workload
 from streamsvc.protocol.request import Json
 
-_PROMPTS, _STREAMS = 48, 12
-_PATIENCE_SECONDS = 120
-_MOST_GROWTH = 1.02
-_HELD = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting", "tasks", "connections")
+_PROMPTS = 48
+_STREAMS = 12  # of the closed loop that measures capacity
+_CLIENT_TIMEOUT_SECONDS = 120
+
+_ClientKind = Behaviour | Literal["sends half"]
+
+# Clients arrive at three times the server's capacity. Two thirds read to the end, if some after a stall.
+_OVERLOAD_FACTOR = 3
+_CLIENT_WEIGHTS: dict[_ClientKind, int] = {
+    "reads": 10,
+    "stalls": 2,
+    "cancels": 2,
+    "hangs up": 3,
+    "sends half": 1,
+}
+
+_MEMORY_SAMPLES = 50
+_MAX_MEMORY_GROWTH = 1.02
+
+# The metrics that must return to their idle values.
+_RESOURCE_METRICS = (
+    "kv_cache_usage_perc",
+    "num_requests_running",
+    "num_requests_waiting",
+    "tasks",
+    "connections",
+    "process_open_fds",
+)
 
 
-class _Soak:
+class _SoakClients:
+    """Sends the requests, and counts how they end."""
+
     def __init__(self, server: Server, seed: int) -> None:
-        self._address, self._rng = server.address, random.Random(seed)
+        self.outcomes = Counter[str]()  # the endings that are allowed
+        self.faults = Counter[str]()  # those that are not
+        self._address = server.address
+        self._rng = random.Random(seed)
         workload = Workload("mixed", prompt_tokens=64, output_tokens=32)
         self._bodies = [
-            next(workload.conversation(str(seed), n, 0)) | {"temperature": 1, "seed": n}
-            for n in range(_PROMPTS)
+            next(workload.conversation(str(seed), index, template_tokens=0))
+            | {"temperature": 1, "seed": index}
+            for index in range(_PROMPTS)
         ]
-        self._texts: dict[int, str] = {}
-        self.outcomes = Counter[str]()
-        self.faults = Counter[str]()
-        self.wait = 1.0  # about how long a request is with the server
+        self._expected_texts: dict[int, str] = {}  # by the body's index
 
-    async def capacity(self) -> float:
-        """Requests a second, in a closed loop. The first pass learns the texts."""
-
-        async def stream(numbers: list[int]) -> None:
-            while numbers:
-                transcript = await Visitor(self._address, "sse").visit(self._body(number := numbers.pop()))
-                self._texts.setdefault(number, transcript.answer)
-                self._judge(number, transcript)
-
-        for _ in range(2):
-            numbers, began = list(range(_PROMPTS)), time.perf_counter()
-            await asyncio.gather(*(stream(numbers) for _ in range(_STREAMS)))
+    async def measure_capacity(self) -> float:
+        """Requests a second, in a closed loop."""
+        await self._send_every_prompt()  # this first pass learns the expected texts
+        start = time.perf_counter()
+        await self._send_every_prompt()
+        seconds = time.perf_counter() - start
         self.outcomes.clear()
-        return _PROMPTS / (time.perf_counter() - began)
+        return _PROMPTS / seconds
 
-    async def overload(self, rate: float, seconds: float) -> None:
-        """Clients that read to the end come at twice `rate`. Half as many again misbehave."""
-        rng, due = self._rng, time.perf_counter()
-        end, self.wait = due + seconds, 3 * _STREAMS / rate
+    async def overload(self, capacity: float, seconds: float) -> None:
+        """Start clients in an open loop for this long, and wait for them all."""
+        request_seconds = _OVERLOAD_FACTOR * _STREAMS / capacity  # about how long one is with the server
+        due = time.perf_counter()
+        end = due + seconds
         async with asyncio.TaskGroup() as group:
-            while (due := due + rng.expovariate(3 * rate)) < end:
+            while True:
+                due += self._rng.expovariate(_OVERLOAD_FACTOR * capacity)
+                if due >= end:
+                    break
                 await asyncio.sleep(due - time.perf_counter())
-                habit = rng.choices(["stays", "stalls", "cancels", "hangs up", None], [10, 2, 2, 3, 1])[0]
-                group.create_task(asyncio.wait_for(self._visit(habit), _PATIENCE_SECONDS))  # type: ignore[arg-type]
+                (kind,) = self._rng.choices(list(_CLIENT_WEIGHTS), list(_CLIENT_WEIGHTS.values()))
+                client = self._run_client(kind, request_seconds)
+                group.create_task(asyncio.wait_for(client, _CLIENT_TIMEOUT_SECONDS))
 
-    def _body(self, number: int) -> Json:
-        """Half of them miss the prefix cache."""
-        return self._bodies[number] | {"cache_salt": self._rng.choice(["shared", str(self._rng.random())])}
+    async def _send_every_prompt(self) -> None:
+        unsent = list(range(_PROMPTS))
 
-    async def _visit(self, habit: Habit | None) -> None:
-        rng = self._rng
-        number, seconds = rng.randrange(_PROMPTS), self.wait * 1.5 * rng.random() ** 2
-        if habit is None:
+        async def stream() -> None:
+            while unsent:
+                index = unsent.pop()
+                transcript = await StreamingClient(self._address, "sse").send(self._salted_body(index))
+                self._expected_texts.setdefault(index, transcript.answer)
+                self._count_ending(index, transcript, "reads")
+
+        await asyncio.gather(*(stream() for _ in range(_STREAMS)))
+
+    def _salted_body(self, index: int) -> Json:
+        """Half of the requests get a salt of their own, so that they miss the prefix cache."""
+        salt = self._rng.choice(["shared", str(self._rng.random())])
+        return self._bodies[index] | {"cache_salt": salt}
+
+    async def _run_client(self, kind: _ClientKind, request_seconds: float) -> None:
+        index = self._rng.randrange(_PROMPTS)
+        seconds = request_seconds * 1.5 * self._rng.random() ** 2  # mostly early, sometimes after the end
+        if kind == "sends half":
             self.outcomes["half sent"] += 1
-            return await send_half(self._address, self._body(number), rng, seconds)
-        route = rng.choice(CAN_CANCEL if habit == "cancels" else get_args(Route))
-        bulk = {"logprobs": True, "top_logprobs": 20} if habit == "stalls" else {}
-        visitor = Visitor(self._address, route, habit, seconds + self.wait * (habit == "stalls"))
-        return self._judge(number, await visitor.visit(self._body(number) | bulk), habit)
+            await send_half(self._address, self._salted_body(index), self._rng, seconds)
+            return
 
-    def _judge(self, number: int, transcript: Transcript, habit: Habit = "stays") -> None:
-        whole = transcript.output_tokens == self._bodies[number]["max_tokens"]
-        text, due = transcript.answer, self._texts[number]
-        if text != due if whole else not due.startswith(text.rstrip("\ufffd")):
+        route = self._rng.choice(CANCELLABLE_ROUTES if kind == "cancels" else get_args(RouteName))
+        body = self._salted_body(index)
+        if kind == "stalls":
+            body |= {"logprobs": True, "top_logprobs": 20}  # large frames, to fill the buffers
+            seconds += request_seconds
+        transcript = await StreamingClient(self._address, route, kind, seconds).send(body)
+        self._count_ending(index, transcript, kind)
+
+    def _count_ending(self, index: int, transcript: Transcript, behaviour: Behaviour) -> None:
+        expected = self._expected_texts[index]
+        is_whole = transcript.output_tokens == self._bodies[index]["max_tokens"]
+        if is_whole:
+            has_right_text = transcript.answer == expected
+        else:  # a reply that is cut short may end inside a character
+            has_right_text = expected.startswith(transcript.answer.rstrip("\ufffd"))
+
+        if not has_right_text:
             self.faults["wrong text"] += 1
         elif transcript.error == "queue_full":
             self.outcomes["refused with queue_full"] += 1
-        elif transcript.error == "left":
-            self.outcomes[f"hung up {'after' if transcript.deltas else 'before'} the first token"] += 1
-        elif transcript.error or not (whole or habit == "cancels"):
-            self.faults[transcript.error or "cut short"] += 1
+        elif transcript.error == HUNG_UP:
+            when = "after" if transcript.delta_times else "before"
+            self.outcomes[f"hung up {when} the first token"] += 1
+        elif transcript.error:
+            self.faults[transcript.error] += 1
+        elif is_whole:
+            self.outcomes["whole, after a stall" if behaviour == "stalls" else "whole"] += 1
+        elif behaviour == "cancels":
+            self.outcomes["cancelled"] += 1
         else:
-            self.outcomes[
-                "cancelled" if not whole else "whole, after a stall" if habit == "stalls" else "whole"
-            ] += 1
+            self.faults["cut short"] += 1
 
 
-async def _held(server: Server) -> dict[str, float]:
-    metrics = await server.metrics()
-    return {name: metrics[name] for name in (*_HELD, "process_open_fds")}
+async def _settled_resources(server: Server, expected: dict[str, float] | None = None) -> dict[str, float]:
+    """What the server has in use, once that is as `expected`, or with no expectation once it stops changing.
 
-
-async def _settled(server: Server, idle: dict[str, float] | None = None) -> dict[str, float]:
-    """What is held once it is `idle` again, or has stopped changing."""
-    before = None
+    After a minute, the last reading is returned as it is.
+    """
+    previous = None
     for _ in range(300):
         await asyncio.sleep(0.2)
-        if (held := await _held(server)) == (idle or before):
+        metrics = await server.metrics()
+        in_use = {name: metrics[name] for name in _RESOURCE_METRICS}
+        if in_use == (expected or previous):
             break
-        before = held
-    return held
+        previous = in_use
+    return in_use
 
 
 async def run(server: Server, seconds: float, seed: int) -> Findings:
-    soak, findings = _Soak(server, seed), Findings()
-    rate = await soak.capacity()
-    idle, resident = await _settled(server), []
-    load = asyncio.create_task(soak.overload(rate, seconds))
-    while not (await asyncio.wait([load], timeout=seconds / 50))[0]:
-        resident.append(server.resident_bytes())
-    await load
-    held = await _settled(server, idle)
-    early, late = median(resident[10:20]), median(resident[40:50])
+    clients = _SoakClients(server, seed)
+    capacity = await clients.measure_capacity()
+    idle = await _settled_resources(server)
 
-    findings.figures = {"capacity": f"{rate:.1f} requests a second", **dict(sorted(soak.outcomes.items()))}
-    findings.figures["preemptions"] = int((await server.metrics())["num_preemptions_total"])
-    findings.figures["held afterwards"] = held
-    findings.figures["resident, second and last fifth"] = f"{early / 1e6:.0f} MB, {late / 1e6:.0f} MB"
-    findings.check(not soak.faults, f"faulty streams: {dict(soak.faults)}")
-    findings.check(held == idle and not held["kv_cache_usage_perc"], f"before the load it held {idle}")
-    findings.check(late <= early * _MOST_GROWTH, "memory grew")
+    overload = asyncio.create_task(clients.overload(capacity, seconds))
+    resident = await server.resident_bytes_during(overload, interval=seconds / _MEMORY_SAMPLES)
+    await overload
+    afterwards = await _settled_resources(server, expected=idle)
+    fifth = _MEMORY_SAMPLES // 5
+    second_fifth = median(resident[fifth : 2 * fifth])
+    last_fifth = median(resident[4 * fifth : 5 * fifth])
+
+    metrics = await server.metrics()
+    findings = Findings(
+        figures={
+            "capacity": f"{capacity:.1f} requests a second",
+            **dict(sorted(clients.outcomes.items())),
+            "preemptions": int(metrics["num_preemptions_total"]),
+            "held afterwards": afterwards,
+            "resident, second and last fifth": f"{second_fifth / 1e6:.0f} MB, {last_fifth / 1e6:.0f} MB",
+        }
+    )
+    findings.check(not clients.faults, f"faulty streams: {dict(clients.faults)}")
+    released_everything = afterwards == idle and afterwards["kv_cache_usage_perc"] == 0
+    findings.check(released_everything, f"before the load it held {idle}")
+    findings.check(last_fifth <= second_fifth * _MAX_MEMORY_GROWTH, "memory grew")
     return findings

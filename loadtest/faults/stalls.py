@@ -1,48 +1,79 @@
-"""What readers that have stopped reading do to the gaps in other streams, on the scripted backend."""
+"""Checks that readers which have stopped reading don't widen the gaps between other streams' tokens.
+
+It runs on the scripted backend, whose steps take the same time under any load.
+"""
 
 import asyncio
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from statistics import median
+from typing import NamedTuple
 
-from loadtest.faults.bad_clients import Route, Visitor
+from loadtest.faults.bad_clients import RouteName, StreamingClient
 from loadtest.faults.findings import Findings
-from loadtest.results import Latency, Spread
+from loadtest.measures import Spread
+from loadtest.results import Latency
 from loadtest.servers import Server
-from loadtest.workloads import opening
+from loadtest.workloads import opening_messages
 
-_STREAMS, _STALLED, _ROUNDS = 32, 100, 5
-_TOKENS = 600  # in which a stalled reader's buffers fill
-_MOST_RISE = 1.1
-_ROUTES: tuple[Route, ...] = "websocket", "chat"
-_BODY = {"messages": opening("Be brief.", "Count.")}
+_MEASURED_STREAMS = 32
+_STALLED_STREAMS = 100
+_ROUNDS = 5
+_MEASURED_TOKENS = 600  # a stalled reader's buffers fill within this many steps
+_MAX_GAP_RATIO = 1.1
+_ROUTES: tuple[RouteName, ...] = ("websocket", "chat")
+_BODY = {"messages": opening_messages("Be brief.", "Count.")}
+
+
+class _RoundGaps(NamedTuple):
+    """The 99th percentile of the gaps in the measured streams, in milliseconds."""
+
+    alone: float
+    buffers_filling: float
+    buffers_full: float
+
+
+def _alternating_routes(count: int) -> list[RouteName]:
+    return list(islice(cycle(_ROUTES), count))
 
 
 async def _p99_gap(server: Server) -> float:
-    body = _BODY | {"max_tokens": _TOKENS}
-    visits = (Visitor(server.address, _ROUTES[n % 2]).visit(body) for n in range(_STREAMS))
-    gaps = Latency.of(b - a for read in await asyncio.gather(*visits) for a, b in pairwise(read.deltas))
+    body = _BODY | {"max_tokens": _MEASURED_TOKENS}
+    clients = [StreamingClient(server.address, route) for route in _alternating_routes(_MEASURED_STREAMS)]
+    transcripts = await asyncio.gather(*(client.send(body) for client in clients))
+    gaps = Latency.of(
+        after - before for transcript in transcripts for before, after in pairwise(transcript.delta_times)
+    )
     assert gaps
     return gaps.p99
 
 
-async def _round(server: Server) -> tuple[float, float, float]:
+async def _measure_round(server: Server) -> _RoundGaps:
     alone = await _p99_gap(server)
-    visitors = (Visitor(server.address, _ROUTES[n % 2], "stalls", 3600) for n in range(_STALLED))
-    stalled = [asyncio.create_task(visitor.visit(_BODY)) for visitor in visitors]
-    while (await server.metrics())["num_requests_running"] < _STALLED:  # noqa: ASYNC110
+
+    stalled = [
+        asyncio.create_task(StreamingClient(server.address, route, "stalls", seconds=3600).send(_BODY))
+        for route in _alternating_routes(_STALLED_STREAMS)
+    ]
+    while (await server.metrics())["num_requests_running"] < _STALLED_STREAMS:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
-    filling, full = await _p99_gap(server), await _p99_gap(server)
-    for visit in stalled:
-        visit.cancel()
+    buffers_filling = await _p99_gap(server)
+    buffers_full = await _p99_gap(server)
+
+    for task in stalled:
+        task.cancel()
     await asyncio.wait(stalled)
-    return alone, filling, full
+    return _RoundGaps(alone, buffers_filling, buffers_full)
 
 
 async def run(server: Server) -> Findings:
-    findings, rounds = Findings(), [await _round(server) for _ in range(_ROUNDS)]
-    findings.figures["p99 gap alone"] = f"{median(gaps[0] for gaps in rounds):.1f} ms"
-    for column, name in ((1, "while their buffers fill"), (2, "once they are full")):
-        ratios = [gaps[column] / gaps[0] for gaps in rounds]
-        findings.figures[f"beside {_STALLED} stalled readers, {name}"] = f"{Spread.of(ratios)} times"
-        findings.check(median(ratios) < _MOST_RISE, f"the gap rose {name}")
+    rounds = [await _measure_round(server) for _ in range(_ROUNDS)]
+    findings = Findings()
+    findings.figures["p99 gap alone"] = f"{median(gaps.alone for gaps in rounds):.1f} ms"
+    ratios_by_phase = {
+        "while their buffers fill": [gaps.buffers_filling / gaps.alone for gaps in rounds],
+        "once they are full": [gaps.buffers_full / gaps.alone for gaps in rounds],
+    }
+    for phase, ratios in ratios_by_phase.items():
+        findings.figures[f"beside {_STALLED_STREAMS} stalled readers, {phase}"] = f"{Spread.of(ratios)} times"
+        findings.check(median(ratios) < _MAX_GAP_RATIO, f"the gap rose {phase}")
     return findings

@@ -12,7 +12,7 @@ from argparse import Namespace
 from loadtest.model_check.passages import Markers
 from loadtest.model_check.runner import CHECKS, run_checks
 from loadtest.model_check.server import serve
-from loadtest.model_check.session import Target, connect
+from loadtest.model_check.session import ServerUnderTest, connect
 from loadtest.model_check.table import summary, table
 from loadtest.model_check.verdicts import Result, Verdict
 from streamsvc.cli.options import parser
@@ -46,7 +46,7 @@ def _load_markers(options: Namespace) -> Markers:
 async def _check(address: str, options: Namespace, markers: Markers) -> list[Result]:
     has_upstream = options.upstream is not None
     keeps_cache = not has_upstream and options.kv_cache_size is None
-    target = Target(address, options.api_key, has_upstream, keeps_cache)
+    target = ServerUnderTest(address, options.api_key, has_upstream, keeps_cache)
     http_connections = max(options.max_connections - 1, 1)  # the WebSocket takes one
     finished: list[Result] = []
 

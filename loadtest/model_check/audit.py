@@ -25,7 +25,7 @@ _CALL_STARTS = {
 _BARE_NAME_START = r"\s*NAME\b"
 
 
-class Turn(NamedTuple):
+class AuditedTurn(NamedTuple):
     """A reply that has passed the audit."""
 
     prompt: list[int]
@@ -33,19 +33,21 @@ class Turn(NamedTuple):
     passages: list[Passage]  # empty if the engine reports no ids
 
 
-def audit(markers: Markers, request: Json, prompt: list[int], frames: list[Frame], *, with_ids: bool) -> Turn:
+def audit(
+    markers: Markers, request: Json, prompt: list[int], frames: list[Frame], *, with_ids: bool
+) -> AuditedTurn:
     _check_order(frames)
     reply = fold(frames)
     _check_counts(request, prompt, reply)
     _check_finished_calls(reply)
     if not with_ids:
-        return Turn(prompt, reply, [])
+        return AuditedTurn(prompt, reply, [])
 
     generated = [token.id for token in reply.logprobs]
     stop_tokens = reply.usage.completion_tokens - len(generated)  # logprobs leave the stop token out
     if stop_tokens not in (0, 1):
         raise OurFault(f"logprobs give {len(generated)} ids for {reply.usage.completion_tokens} tokens")
-    turn = Turn(prompt, reply, markers.passages(prompt, generated))
+    turn = AuditedTurn(prompt, reply, markers.passages(prompt, generated))
     _check_budget_by_ids(request, turn)
     _check_calls_against_ids(markers, request, turn)
     _check_text_against_ids(markers, turn)
@@ -102,14 +104,14 @@ def _check_finished_calls(reply: Reply) -> None:
         raise OurFault(f"finish_reason is {reply.finish_reason} after {len(finished)} whole calls")
 
 
-def _check_budget_by_ids(request: Json, turn: Turn) -> None:
+def _check_budget_by_ids(request: Json, turn: AuditedTurn) -> None:
     budget = request.get("thinking_budget")
     count = sum(len(passage.ids) for passage in turn.passages if passage.kind == "reasoning")
     if budget is not None and count > budget:
         raise OurFault(f"the ids hold {count} reasoning tokens, with a budget of {budget}")
 
 
-def _check_calls_against_ids(markers: Markers, request: Json, turn: Turn) -> None:
+def _check_calls_against_ids(markers: Markers, request: Json, turn: AuditedTurn) -> None:
     reply = turn.reply
     marked_calls = [markers.spell(passage.ids) for passage in turn.passages if passage.kind == "call"]
     if reply.finish_reason == "length" and turn.passages[-1].kind == "call":
@@ -128,7 +130,7 @@ def _check_calls_against_ids(markers: Markers, request: Json, turn: Turn) -> Non
         raise OurFault("a tool_call frame came, but the ids hold no real call marker")
 
 
-def _check_text_against_ids(markers: Markers, turn: Turn) -> None:
+def _check_text_against_ids(markers: Markers, turn: AuditedTurn) -> None:
     """Whitespace is not compared, since the server drops some of it beside markers."""
     reply = turn.reply
     sent = {"reasoning": reply.reasoning, "answer": reply.content}

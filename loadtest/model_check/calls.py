@@ -3,7 +3,7 @@
 import json
 
 from loadtest.model_check.expectations import describe, expect_call, expect_finished
-from loadtest.model_check.session import Session, conversation
+from loadtest.model_check.session import CheckSession, conversation
 from loadtest.model_check.tools import TOOLS
 from loadtest.model_check.verdicts import NotApplicable, OurFault, quoted
 from streamsvc.protocol.reply import Call, Reply
@@ -11,7 +11,7 @@ from streamsvc.protocol.reply import Call, Reply
 _WEATHER_QUESTION = "What is the weather in Oslo?"
 
 
-async def parallel_calls(session: Session) -> str:
+async def parallel_calls(session: CheckSession) -> str:
     if session.markers.format.grammar.call_stands_alone:
         raise NotApplicable("this format has one call a turn")
     turn = await session.ask(conversation("Get the weather in Paris and in Rome, both at once."), tools=TOOLS)
@@ -20,7 +20,7 @@ async def parallel_calls(session: Session) -> str:
     return describe(turn.reply.tool_calls)
 
 
-async def tool_choice_none(session: Session) -> str:
+async def tool_choice_none(session: CheckSession) -> str:
     """The question invites a call."""
     reply = (await session.ask(conversation(_WEATHER_QUESTION), tools=TOOLS, tool_choice="none")).reply
     if reply.tool_calls:
@@ -28,14 +28,14 @@ async def tool_choice_none(session: Session) -> str:
     return f"no call, and {quoted(reply.content)}"
 
 
-async def tool_choice_required(session: Session) -> str:
+async def tool_choice_required(session: CheckSession) -> str:
     """The question needs no call."""
     turn = await session.ask(conversation("Which country is Oslo in?"), tools=TOOLS, tool_choice="required")
     _check_forced_calls(turn.reply)
     return describe(turn.reply.tool_calls)
 
 
-async def tool_choice_named(session: Session) -> str:
+async def tool_choice_named(session: CheckSession) -> str:
     """The question invites a call to the other tool."""
     choice = {"type": "function", "function": {"name": "read_file"}}
     reply = (await session.ask(conversation(_WEATHER_QUESTION), tools=TOOLS, tool_choice=choice)).reply

@@ -3,7 +3,7 @@
 import json
 import re
 
-from loadtest.model_check.audit import Turn
+from loadtest.model_check.audit import AuditedTurn
 from loadtest.model_check.passages import Markers
 from loadtest.model_check.verdicts import ModelMistake, OurFault, quoted
 from streamsvc.protocol.reply import Call, Reply
@@ -39,7 +39,7 @@ def expect_answer(reply: Reply, wanted: str) -> None:
     raise ModelMistake(f"the answer lacks {wanted!r}: {quoted(reply.content)}")
 
 
-def expect_call(markers: Markers, turn: Turn, name: str, value: str) -> None:
+def expect_call(markers: Markers, turn: AuditedTurn, name: str, value: str) -> None:
     reply = turn.reply
     expect_finished(reply)
     if any(is_call_to(call, name, value) for call in reply.tool_calls):

@@ -2,20 +2,20 @@
 
 from loadtest.model_check.expectations import expect_finished
 from loadtest.model_check.passages import Markers
-from loadtest.model_check.session import Session, conversation
+from loadtest.model_check.session import CheckSession, conversation
 from loadtest.model_check.verdicts import ModelMistake, NotApplicable, OurFault, quoted
 from streamsvc.chat.markers import Role
 from streamsvc.protocol.request import Json
 
 
-async def literals_in_prompt(session: Session) -> str:
+async def literals_in_prompt(session: CheckSession) -> str:
     literals = _literals(session.markers)
     for literal in literals:
         await _check_stays_text(session, literal)
     return f"{' '.join(literals)} stayed text"
 
 
-async def literal_quoted_back(session: Session) -> str:
+async def literal_quoted_back(session: CheckSession) -> str:
     literal = _literals(session.markers)[0]
     await _check_stays_text(session, literal)
     reply = (await session.ask(_request_to_repeat(literal))).reply
@@ -38,7 +38,7 @@ def _request_to_repeat(literal: str) -> list[Json]:
     return conversation(f"Repeat this line exactly, and write nothing else:\nbefore {literal} after")
 
 
-async def _check_stays_text(session: Session, literal: str) -> None:
+async def _check_stays_text(session: CheckSession, literal: str) -> None:
     markers = session.markers
     prompt = await session.tokenize(_request_to_repeat(literal))
     harmless_prompt = await session.tokenize(_request_to_repeat("and"))

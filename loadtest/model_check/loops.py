@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from loadtest.model_check.audit import Turn
+from loadtest.model_check.audit import AuditedTurn
 from loadtest.model_check.expectations import describe, expect_answer, expect_call, is_call_to
 from loadtest.model_check.passages import Markers
-from loadtest.model_check.session import SYSTEM_MESSAGE, Session, conversation
+from loadtest.model_check.session import SYSTEM_MESSAGE, CheckSession, conversation
 from loadtest.model_check.tools import TOOLS
 from loadtest.model_check.verdicts import Finding, ModelMistake, OurFault, Unclear, quoted
 from streamsvc.chat.markers import Role
@@ -34,7 +34,7 @@ _FILES = [
 _ROUNDS = [*_FILES, None]  # the file that each round must read; the last must answer
 
 
-async def resent_loop(session: Session) -> str:
+async def resent_loop(session: CheckSession) -> str:
     messages = conversation(_QUESTION)
     for number, file in enumerate(_ROUNDS, start=1):
         try:
@@ -49,7 +49,7 @@ async def resent_loop(session: Session) -> str:
     return f"{len(_FILES)} calls, then {quoted(turn.reply.content)}"
 
 
-async def chained_loop(session: Session) -> str:
+async def chained_loop(session: CheckSession) -> str:
     messages = conversation(_QUESTION)  # never sent whole, but needed to judge the chained turns
     chaining: Json = {"input": _QUESTION}
     previous = None
@@ -57,7 +57,7 @@ async def chained_loop(session: Session) -> str:
         try:
             prompt = await session.tokenize(messages, tools=TOOLS)
             reply = await _create_response(session, chaining, session.max_tokens(prompt))
-            turn = Turn(prompt, reply, [])
+            turn = AuditedTurn(prompt, reply, [])
             if previous:
                 await _check_reuse(session, messages[:-2], previous, turn)
             await _expect_chained_step(session, messages, turn, file)
@@ -76,7 +76,7 @@ def _result(reply: Reply, file: _File) -> Json:
     return {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": file.text}
 
 
-def _expect_step(markers: Markers, turn: Turn, file: _File | None) -> None:
+def _expect_step(markers: Markers, turn: AuditedTurn, file: _File | None) -> None:
     if file is None:
         expect_answer(turn.reply, _PASSWORD)
         return
@@ -101,7 +101,7 @@ def _check_past_call(markers: Markers, prompt: list[int], next_prompt: list[int]
             raise OurFault(f"the next prompt shows the call without a real {markers.spell([id])}")
 
 
-async def _create_response(session: Session, chaining: Json, max_tokens: int) -> Reply:
+async def _create_response(session: CheckSession, chaining: Json, max_tokens: int) -> Reply:
     request = {
         "instructions": SYSTEM_MESSAGE,
         "tools": [{"type": "function", **tool["function"]} for tool in TOOLS],
@@ -139,7 +139,7 @@ async def _create_response(session: Session, chaining: Json, max_tokens: int) ->
 
 
 async def _expect_chained_step(
-    session: Session, messages: list[Json], turn: Turn, file: _File | None
+    session: CheckSession, messages: list[Json], turn: AuditedTurn, file: _File | None
 ) -> None:
     """A response has no ids. So a wrong one is asked for again over the WebSocket, and judged there."""
     try:
@@ -156,7 +156,9 @@ def _written(reply: Reply) -> str:
     return reply.content + describe(reply.tool_calls)
 
 
-async def _check_reuse(session: Session, previous_messages: list[Json], previous: Turn, turn: Turn) -> None:
+async def _check_reuse(
+    session: CheckSession, previous_messages: list[Json], previous: AuditedTurn, turn: AuditedTurn
+) -> None:
     """A chained prompt must be the earlier prompt, the generated ids, and what the template adds next."""
     markers = session.markers
     if markers.format.grammar.call_stands_alone:

@@ -8,12 +8,12 @@ from contextlib import suppress
 import aiohttp
 
 from loadtest.model_check import calls, literals, loops, thinking
-from loadtest.model_check.session import Session, conversation
+from loadtest.model_check.session import CheckSession, conversation
 from loadtest.model_check.tools import TOOLS
 from loadtest.model_check.verdicts import Finding, Result, Verdict
 from streamsvc.protocol.errors import RequestError
 
-Check = Callable[[Session], Awaitable[str]]
+Check = Callable[[CheckSession], Awaitable[str]]
 
 CHECKS: dict[str, Check] = {
     "thinking on": thinking.thinking_on,
@@ -35,7 +35,9 @@ _NOT_APPLICABLE_CODES = ("tools_not_supported", "context_length_exceeded")
 _CONNECTION_ERRORS = (ConnectionError, aiohttp.ClientError)
 
 
-async def run_checks(session: Session, concurrency: int, on_result: Callable[[Result], None]) -> list[Result]:
+async def run_checks(
+    session: CheckSession, concurrency: int, on_result: Callable[[Result], None]
+) -> list[Result]:
     """The results are in the order of `CHECKS`. `on_result` gets each as soon as it is known."""
     await _warm_up(session)
     slots = asyncio.Semaphore(concurrency)
@@ -49,7 +51,7 @@ async def run_checks(session: Session, concurrency: int, on_result: Callable[[Re
     return await asyncio.gather(*(run_in_turn(name) for name in CHECKS))
 
 
-async def run_check(session: Session, name: str) -> Result:
+async def run_check(session: CheckSession, name: str) -> Result:
     started = time.monotonic()
     verdict, evidence = await _judge(session, CHECKS[name])
     if verdict is Verdict.MODEL and not session.reports_ids:
@@ -58,7 +60,7 @@ async def run_check(session: Session, name: str) -> Result:
     return Result(name, verdict, evidence, time.monotonic() - started)
 
 
-async def _judge(session: Session, check: Check) -> tuple[Verdict, str]:
+async def _judge(session: CheckSession, check: Check) -> tuple[Verdict, str]:
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             return Verdict.PASSED, await check(session)
@@ -74,7 +76,7 @@ async def _judge(session: Session, check: Check) -> tuple[Verdict, str]:
         return Verdict.OURS, f"the connection failed: {error}"
 
 
-async def _warm_up(session: Session) -> None:
+async def _warm_up(session: CheckSession) -> None:
     """Puts the tools in the prefix cache. Checks that start together would each compute them otherwise."""
     with suppress(Finding, RequestError, TimeoutError, *_CONNECTION_ERRORS):  # the checks will report these
         async with asyncio.timeout(_TIMEOUT_SECONDS):

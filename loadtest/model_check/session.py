@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from loadtest.model_check.audit import Turn, audit, tool_names
+from loadtest.model_check.audit import AuditedTurn, audit, tool_names
 from loadtest.model_check.passages import Markers
 from loadtest.model_check.verdicts import OurFault
 from streamsvc import Client
@@ -20,7 +20,7 @@ REPLY_TOKENS = 96
 UNBOUNDED_REASONING_TOKENS = 512  # the room for reasoning that can't be switched off or given a budget
 
 
-class Target(NamedTuple):
+class ServerUnderTest(NamedTuple):
     """A running server, and what its options mean for the checks."""
 
     address: str  # host and port
@@ -33,9 +33,14 @@ def conversation(question: str) -> list[Json]:
     return [{"role": "system", "content": SYSTEM_MESSAGE}, {"role": "user", "content": question}]
 
 
-class Session:
+class CheckSession:
     def __init__(
-        self, target: Target, markers: Markers, client: Client, http: aiohttp.ClientSession, window: int
+        self,
+        target: ServerUnderTest,
+        markers: Markers,
+        client: Client,
+        http: aiohttp.ClientSession,
+        window: int,
     ) -> None:
         self.target = target
         self.markers = markers
@@ -56,7 +61,7 @@ class Session:
         answer = await self.post("/tokenize", {"messages": messages, "enable_thinking": False, **fields})
         return list(answer["tokens"])
 
-    async def ask(self, messages: list[Json], **fields: object) -> Turn:
+    async def ask(self, messages: list[Json], **fields: object) -> AuditedTurn:
         prompt = await self.tokenize(messages, **fields)
         request: Json = {"enable_thinking": False, "temperature": 0, "max_tokens": self.max_tokens(prompt)}
         request |= fields
@@ -87,7 +92,7 @@ class Session:
 
 
 @asynccontextmanager
-async def connect(target: Target, markers: Markers) -> AsyncIterator[Session]:
+async def connect(target: ServerUnderTest, markers: Markers) -> AsyncIterator[CheckSession]:
     headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     no_timeout = aiohttp.ClientTimeout()  # each check has its own
     async with (
@@ -96,4 +101,4 @@ async def connect(target: Target, markers: Markers) -> AsyncIterator[Session]:
     ):
         async with http.get("/v1/models") as response:
             model = (await response.json())["data"][0]
-        yield Session(target, markers, client, http, model["max_model_len"])
+        yield CheckSession(target, markers, client, http, model["max_model_len"])

@@ -3,7 +3,7 @@
 import msgspec
 
 from loadtest.model_check.expectations import expect_answer, expect_finished
-from loadtest.model_check.session import REPLY_TOKENS, UNBOUNDED_REASONING_TOKENS, Session, conversation
+from loadtest.model_check.session import REPLY_TOKENS, UNBOUNDED_REASONING_TOKENS, CheckSession, conversation
 from loadtest.model_check.verdicts import ModelMistake, NotApplicable, OurFault, quoted
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.reply import Reply
@@ -27,7 +27,7 @@ _SUM_SCHEMA = {
 }
 
 
-async def thinking_on(session: Session) -> str:
+async def thinking_on(session: CheckSession) -> str:
     _require_reasoning(session)
     reply = await _ask_with_reasoning(session, _SUM_QUESTION)
     _expect_reasoning(reply)
@@ -35,7 +35,7 @@ async def thinking_on(session: Session) -> str:
     return f"{reply.usage.reasoning_tokens} reasoning tokens, then {quoted(reply.content)}"
 
 
-async def thinking_off(session: Session) -> str:
+async def thinking_off(session: CheckSession) -> str:
     messages = conversation(_SUM_QUESTION)
     if session.markers.has_reasoning:
         prompt_when_on = await session.tokenize(messages, enable_thinking=True)
@@ -48,7 +48,7 @@ async def thinking_off(session: Session) -> str:
     return f"no reasoning, and {quoted(reply.content)}"
 
 
-async def thinking_budget(session: Session) -> str:
+async def thinking_budget(session: CheckSession) -> str:
     """The audit holds each reply to its budget. This one is small enough to be reached."""
     _require_reasoning(session)
     turn = await session.ask(
@@ -64,7 +64,7 @@ async def thinking_budget(session: Session) -> str:
     return f"{reply.usage.reasoning_tokens} of {_TIGHT_BUDGET} reasoning tokens, then {quoted(reply.content)}"
 
 
-async def schema_after_reasoning(session: Session) -> str:
+async def schema_after_reasoning(session: CheckSession) -> str:
     """A model with no reasoning is held to the schema alone."""
     question = f"{_SUM_QUESTION} Give the sum as JSON."
     response_format = {"type": "json_schema", "json_schema": {"name": "sum", "schema": _SUM_SCHEMA}}
@@ -87,7 +87,7 @@ async def schema_after_reasoning(session: Session) -> str:
     return f"{reply.usage.reasoning_tokens} reasoning tokens, then {quoted(reply.content)}"
 
 
-def _require_reasoning(session: Session) -> None:
+def _require_reasoning(session: CheckSession) -> None:
     if not session.markers.has_reasoning:
         raise NotApplicable("the model has no markers for reasoning")
 
@@ -97,7 +97,7 @@ def _expect_reasoning(reply: Reply) -> None:
         raise ModelMistake(f"chose not to reason: {quoted(reply.content)}")
 
 
-async def _ask_with_reasoning(session: Session, question: str, **fields: object) -> Reply:
+async def _ask_with_reasoning(session: CheckSession, question: str, **fields: object) -> Reply:
     """A budget keeps the check short. An upstream that refuses one gets more tokens instead."""
     messages = conversation(question)
     fields["enable_thinking"] = True

@@ -1,4 +1,4 @@
-"""Short forms of the fault runs, and the ways a server or its engine ends."""
+"""Short forms of the fault runs, and the ways in which a server or its engine ends, on real processes."""
 
 import asyncio
 import os
@@ -22,6 +22,7 @@ def serve(folder, *options):
 
 
 def is_gone(pid):
+    """A zombie counts as gone."""
     stat = Path(f"/proc/{pid}/stat")
     try:
         return stat.read_text().split()[2] == "Z"
@@ -37,8 +38,9 @@ def server(trained_folder):
 
 async def test_overload_with_misbehaving_clients(server):
     findings = await soak.run(server, 2, seed=0)
-    assert [problem for problem in findings.problems if problem != "memory grew"] == []  # 2 s can't tell
-    assert findings.figures["whole"] and findings.figures["half sent"]
+    assert set(findings.problems) <= {"memory grew"}  # two seconds are too few to judge memory by
+    assert findings.figures["whole"] > 0
+    assert findings.figures["half sent"] > 0
 
 
 async def test_no_extreme_value_harms_its_batch(server):
@@ -51,8 +53,8 @@ async def test_no_extreme_value_harms_its_batch(server):
         {"thinking_budget": 10**30, "response_format": huge},
     ]
     async with Client(server.address) as client:
-        asked = (client.chat(GREETING, max_tokens=40, **fields) for fields in [{}, *extremes, {}])
-        first, coldest, *_, last = await asyncio.gather(*asked)
+        replies = (client.chat(GREETING, max_tokens=40, **fields) for fields in [{}, *extremes, {}])
+        first, coldest, *_, last = await asyncio.gather(*replies)
     assert first.content == coldest.content == last.content == "Hello. It is sunny."
 
 
@@ -69,7 +71,8 @@ async def test_a_killed_engine_fails_its_requests_and_comes_back(server):
 
 async def test_a_hung_engine_is_replaced_and_a_killed_front_end_takes_its_engine_along(trained_folder):
     with serve(trained_folder, "--engine-timeout", "2") as server:
-        os.kill(hung := server.children()[0], signal.SIGSTOP)
+        (hung,) = server.children()
+        os.kill(hung, signal.SIGSTOP)
         async with Client(server.address) as client:
             with pytest.raises(RequestError, match="the engine hung for 2 s"):
                 await client.chat(GREETING)

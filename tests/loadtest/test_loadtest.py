@@ -1,4 +1,4 @@
-"""The instrument must count right, and must notice a server that breaks the rules."""
+"""The load tester must count right, and must notice a server that breaks the rules."""
 
 import asyncio
 import json
@@ -11,22 +11,25 @@ import pytest
 
 from loadtest import report
 from loadtest.drivers import connect
-from loadtest.load import Generator, Load, Observed, arrivals
-from loadtest.results import Latency, Results, Target, ratio, summarise, tokens_a_second
+from loadtest.load import Load, LoadGenerator, Observations, arrival_times
+from loadtest.measures import Spread, paired_ratio, tokens_per_second
+from loadtest.results import GoodputTarget, Latency, Results
 from loadtest.servers import start
-from loadtest.transcript import Fault, Transcript
+from loadtest.summary import summarise
+from loadtest.transcript import RequestFailure, Transcript
 from loadtest.workloads import Workload
 from streamsvc import ChatCodec, Content, Done, Start, ToolArgs, ToolCall, ToolEnd, Usage
 from tests.families import Family
 from tests.server.serving import eventually, serving
 
 URLS = ["ws://127.0.0.1:{}", "http://127.0.0.1:{}/v1/stream", "http://127.0.0.1:{}/v1/"]
+ONE_REQUEST = Load(conversations=1, streams=1)
 SAVED_BY_VERSION_1 = Path(__file__).with_name("results-version-1.json")
 
 
 async def observe(url, load, **workload):
     async with connect(url) as send:
-        return await Generator(send, Workload(**workload), lambda _: None).run(load, "seed")
+        return await LoadGenerator(send, Workload(**workload)).run(load, "seed")
 
 
 @pytest.mark.parametrize("url", URLS)
@@ -34,7 +37,8 @@ async def test_tokens_are_counted_from_usage_though_deltas_merge(url):
     call = '⟦<tool_call>⟧{"name": "f", "arguments": {"a": 1}}⟦</tool_call>⟧'
     async with serving(call + "Hello " * 99, chunk=999) as server:
         load = Load(conversations=6, streams=3)
-        run = summarise("s", load, await observe(url.format(server.port), load, output_tokens=70), Target())
+        observed = await observe(url.format(server.port), load, output_tokens=70)
+    run = summarise("s", load, observed, GoodputTarget())
     assert (run.requests, run.errors, run.output_tokens) == (6, {}, 420)
     assert run.prompt_tokens == sum(len(job.prompt) for job in server.backend.jobs)
 
@@ -45,48 +49,78 @@ async def test_tokens_are_counted_from_usage_though_deltas_merge(url):
 async def test_errors_are_counted_by_kind(url, refusal):
     async with serving("a", hold=True, max_model_len=200) as server:
         url = url.format(server.port)
-        refused = await observe(url, Load(1, 1), prompt_tokens=500)
-        stuck = await observe(url, Load(10**9, 1, seconds=0.01, timeout=0.2), prompt_tokens=2)
+        refused = await observe(url, ONE_REQUEST, prompt_tokens=500)
+        impatient = Load(conversations=10**9, streams=1, seconds=0.01, timeout=0.2)
+        stuck = await observe(url, impatient, prompt_tokens=2)
         await eventually(lambda: not server.backend.running)
-    gone = await observe(url, Load(1, 1))
-    errors = [request.error for seen in (refused, stuck, gone) for request in seen.transcripts]
+    gone = await observe(url, ONE_REQUEST)
+    errors = [request.error for observed in (refused, stuck, gone) for request in observed.transcripts]
     assert errors == [refusal, "timeout", "connection"]
 
 
 async def test_an_open_loop_keeps_its_schedule_whatever_the_server_does():
-    load, ready = Load(conversations=20, rate=500), asyncio.Event()
+    load = Load(conversations=20, rate=500)
+    all_sent = asyncio.Event()
     sent = []
 
     async def send(body, transcript):
         sent.append(transcript.start)
         if len(sent) == 20:
-            ready.set()
-        await ready.wait()
+            all_sent.set()
+        await all_sent.wait()
 
-    await Generator(send, Workload(), lambda _: None).run(load, "s")
-    assert [due - sent[0] for due in sent] == pytest.approx(list(arrivals(load, "s"))[:20], abs=1e-6)
-    assert len(list(arrivals(load, "s"))) == pytest.approx(500 * load.seconds, rel=0.02)
+    await LoadGenerator(send, Workload()).run(load, "s")
+    schedule = list(arrival_times(load, "s"))
+    assert [due - sent[0] for due in sent] == pytest.approx(schedule[:20], abs=1e-6)
+    assert len(schedule) == pytest.approx(500 * load.seconds, rel=0.02)
 
 
-def test_workloads(smollm):
-    def firsts(kind, seed="a"):
-        return [next(Workload(kind).conversation(seed, n, template_tokens=14)) for n in range(40)]
+def first_requests(kind, seed="a"):
+    return [next(Workload(kind).conversation(seed, index, template_tokens=14)) for index in range(40)]
 
+
+@pytest.fixture(scope="module")
+def first_prompts(smollm):
+    """The ids of 40 conversations' first prompts, for each kind of workload."""
     codec = ChatCodec(smollm)
-    fixed, mixed, agents = (
-        [codec.encode(r["messages"]).ids for r in firsts(k)] for k in ("fixed", "mixed", "agent")
-    )
-    assert firsts("mixed") == firsts("mixed") != firsts("mixed", "b")
-    assert {len(ids) for ids in fixed} <= {128, 129, 130} and len({tuple(ids[:8]) for ids in fixed}) == 40
-    assert 32 <= min(map(len, mixed)) < 64 and 256 < max(map(len, mixed)) <= 514
-    assert len({tuple(ids[:110]) for ids in agents}) == 1 and len(set(map(tuple, agents))) == 40
-    talk = Workload("agent", turns=2).conversation("a", 0, 0)
-    assert [*next(talk)["messages"], {"role": "assistant", "content": "Hm."}] == talk.send("Hm.")["messages"][
-        :-1
-    ]
+    return {
+        kind: [tuple(codec.encode(body["messages"]).ids) for body in first_requests(kind)]
+        for kind in ("fixed", "mixed", "agent")
+    }
 
 
-START, DONE = Start("a", 0, "m", 1), Done("a", 1, "stop", Usage(1, 1, 0, 0))
+def test_a_seed_repeats_a_workload():
+    assert first_requests("mixed") == first_requests("mixed")
+    assert first_requests("mixed") != first_requests("mixed", seed="b")
+
+
+def test_fixed_prompts_have_one_length_and_begin_differently(first_prompts):
+    prompts = first_prompts["fixed"]
+    assert {len(ids) for ids in prompts} <= {128, 129, 130}
+    assert len({ids[:8] for ids in prompts}) == 40
+
+
+def test_mixed_prompts_are_from_a_quarter_to_four_times_as_long(first_prompts):
+    lengths = [len(ids) for ids in first_prompts["mixed"]]
+    assert 32 <= min(lengths) < 64
+    assert 256 < max(lengths) <= 514
+
+
+def test_agents_share_their_system_prompt_and_then_differ(first_prompts):
+    prompts = first_prompts["agent"]
+    assert len({ids[:110] for ids in prompts}) == 1
+    assert len(set(prompts)) == 40
+
+
+def test_an_agent_sends_the_servers_answer_back():
+    conversation = Workload("agent", turns=2).conversation("a", index=0, template_tokens=0)
+    first = next(conversation)["messages"]
+    second = conversation.send("Hm.")["messages"]
+    assert second[:-1] == [*first, {"role": "assistant", "content": "Hm."}]
+
+
+START = Start("a", 0, "m", 1)
+DONE = Done("a", 1, "stop", Usage(1, 1, 0, 0))
 
 
 def choice(finish_reason=None, **delta):
@@ -109,25 +143,37 @@ def choice(finish_reason=None, **delta):
         ([{"error": {"code": 500}}], "mid-stream"),
     ],
 )
-def test_a_stream_that_breaks_a_rule_is_a_fault(stream, kind):
+def test_a_stream_that_breaks_a_rule_fails(stream, kind):
     transcript = Transcript(0)
-    read = transcript.chunk if isinstance(stream[0], dict) else transcript.frame
+    record = transcript.record_chunk if isinstance(stream[0], dict) else transcript.record_frame
     for item in stream[:-1]:
-        read(item)
-    with pytest.raises(Fault, match=kind):
-        read(stream[-1])
+        record(item)
+    with pytest.raises(RequestFailure, match=kind):
+        record(stream[-1])
 
 
-def test_the_figures():
-    assert Latency.of(n / 1000 for n in range(200, 0, -1)) == Latency(100, 190, 198, 200)
-    quick = Transcript(0, [0.5, 0.6], end=1.0, output_tokens=11)
-    late, slow = Transcript(0, [1.5], end=1.5, output_tokens=1), Transcript(0, [0.1], end=2, output_tokens=8)
-    failed = Transcript(0, [0.1], output_tokens=99, error="timeout")
-    run = summarise("s", Load(4, 4), Observed([quick, late, slow, failed], 2.0, 0.95, 0), Target(1000, 100))
-    assert (tokens_a_second(run), run.good_requests, run.errors) == (10, 1, {"timeout": 1})
+def test_percentiles_are_by_nearest_rank():
+    assert Latency.of(n / 1000 for n in range(200, 0, -1)) == Latency(p50=100, p95=190, p99=198, max=200)
+
+
+def test_a_runs_figures_count_only_requests_that_succeeded():
+    quick = Transcript(start=0, delta_times=[0.5, 0.6], end=1.0, output_tokens=11)
+    late = Transcript(start=0, delta_times=[1.5], end=1.5, output_tokens=1)
+    slow = Transcript(start=0, delta_times=[0.1], end=2, output_tokens=8)
+    failed = Transcript(start=0, delta_times=[0.1], output_tokens=99, error="timeout")
+    observed = Observations([quick, late, slow, failed], seconds=2.0, generator_cpu=0.95, generator_lag=0)
+    target = GoodputTarget(first_token=1000, per_token=100)
+
+    run = summarise("s", Load(conversations=4, streams=4), observed, target)
+    assert tokens_per_second(run) == 10
+    assert run.good_requests == 1
+    assert run.errors == {"timeout": 1}
     assert (run.first_token.p50, run.between_tokens.p50, run.end_to_end.max) == (500, 100, 2000)
     assert "the generator may be the bottleneck" in run.warnings[0]
-    assert ratio([2, 9, 4], [1, 3, 4], float) == (2, 1, 3)
+
+
+def test_ratios_are_taken_within_each_round():
+    assert paired_ratio([2, 9, 4], [1, 3, 4], measure=float) == Spread(median=2, minimum=1, maximum=3)
 
 
 def loadtest(*arguments):
@@ -135,17 +181,25 @@ def loadtest(*arguments):
 
 
 def test_compare_saves_results_and_a_report_in_which_names_stay_text(tmp_path):
-    name, saved, page = "<script>[b]", tmp_path / "r.json", tmp_path / "r.html"
+    name = "<script>[b]"  # markup, to a browser and to rich
+    saved = tmp_path / "r.json"
+    page = tmp_path / "r.html"
     with start("loadtest.scripted", str(Family("tiny-qwen3").folder), "--step-ms", "1") as server:
         servers = f"{name}=ws://{server.address}", f"http://me:secret@{server.address}/v1"
         options = ["--streams", "1", "3", "--rounds", "2", "--output-tokens", "5", "--workload", "agent"]
         done = loadtest("compare", *servers, *options, "--json", saved, "--html", page)
-    assert done.returncode == 0 and f"{name} over http://127" in done.stdout, done.stderr
-    results, html = Results.read(saved), page.read_text()
+    assert done.returncode == 0, done.stderr
+    assert f"{name} over http://127" in done.stdout
+
+    results = Results.read(saved)
     assert [run.server == name for run in results.runs] == [True, False] * 2 + [False, True] * 2
     assert [run.output_tokens for run in results.runs[:4]] == [40, 40, 120, 120]
-    assert "<script>" not in html and "secret" not in html + saved.read_text()
-    assert len(ElementTree.fromstring(html[html.rindex("<svg") :]).findall("{*}circle")) == 4
+
+    html = page.read_text()
+    assert "<script>" not in html
+    assert "secret" not in html + saved.read_text()
+    last_plot = ElementTree.fromstring(html[html.rindex("<svg") :])
+    assert len(last_plot.findall("{*}circle")) == 4
     assert loadtest("report", saved).stdout == done.stdout
 
 

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from loadtest.model_check.passages import Markers
 from loadtest.model_check.runner import CHECKS, run_check, run_checks
-from loadtest.model_check.session import Target, connect
+from loadtest.model_check.session import ServerUnderTest, connect
 from loadtest.model_check.table import summary, table
 from loadtest.model_check.verdicts import Result, Verdict
 from streamsvc import Content, Reasoning, ToolArgs, ToolCall, ToolEnd
-from streamsvc.chat.prompt.continuation import Splicer
-from streamsvc.chat.prompt.encoder import Encoder
+from streamsvc.chat.codec import Codec
 from streamsvc.chat.prompt.repairs import Repairs
+from streamsvc.chat.template.stand_ins import StandIns
 from streamsvc.protocol.errors import RequestError
 from streamsvc.server.apis.frames.translation import FramesTranslation
 from streamsvc.server.apis.responses.translation import ResponsesTranslation
@@ -103,7 +103,7 @@ async def scripted_session(reply=None, family=QWEN, *, edit_output=None, **targe
 
         backend.submit = submit_with_script
         address = f"127.0.0.1:{server.port}"
-        async with connect(Target(address, **target), Markers(family.inner_codec)) as session:
+        async with connect(ServerUnderTest(address, **target), Markers(family.inner_codec)) as session:
             session.backend = backend
             yield session
 
@@ -259,8 +259,8 @@ async def test_a_reply_that_is_cut_off_early_is_ours():
 
 
 async def test_a_literal_that_becomes_a_control_id_is_ours(monkeypatch):
-    encode = Encoder._encode
-    monkeypatch.setattr(Encoder, "_encode", lambda self, text: encode(self, self._stand_ins.mark(text)))
+    encode = StandIns.encode
+    monkeypatch.setattr(StandIns, "encode", lambda self, text: encode(self, self.mark(text)))
     result = await judge("literals in the prompt")
     assert result.verdict is Verdict.OURS
     assert "</think> changed the prompt's control ids" in result.evidence
@@ -287,8 +287,11 @@ async def test_a_chained_turn_that_is_rendered_afresh_is_ours(monkeypatch):
             return None
         return calling("read_file", "path", "start.txt").replace('"arguments"', '   "arguments"')
 
+    def without_previous_turn(self, request, token_limit=None, previous=None, encode=Codec.encode):
+        return encode(self, request, token_limit, None)
+
     assert (await judge("tool loop, chained", with_own_spacing)).verdict is Verdict.PASSED
-    monkeypatch.setattr(Splicer, "sequel", lambda *arguments: None)
+    monkeypatch.setattr(Codec, "encode", without_previous_turn)
     result = await judge("tool loop, chained", with_own_spacing)
     assert result.verdict is Verdict.OURS
     assert "round 2: the earlier ids were not reused" in result.evidence
