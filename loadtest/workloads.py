@@ -29,7 +29,7 @@ _AGENT_MESSAGE_WORDS = 32
 
 class Workload(Struct, frozen=True):
     kind: WorkloadKind = "fixed"
-    # This includes the template's tokens. For agents, it is the size of the system prompt that they all share.
+    # This includes the template's tokens. For agents, it is the size of their shared system prompt.
     prompt_tokens: int = 128
     output_tokens: int = 128
     turns: int = 4  # of an agent

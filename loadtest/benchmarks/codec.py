@@ -125,9 +125,8 @@ def _print_costs(model: str) -> None:
     prompt_text = text[: int(characters_per_token * _PROMPT_TOKENS)]
     for turns in (1, 301):
         encode = _encode_cost(codec, tokenizer, prompt_text, turns)
-        print(
-            f"  encode {turns:3} turns  {encode.milliseconds:.0f} ms, {encode.ratio:.2f} of apply_chat_template"
-        )
+        cost = f"{encode.milliseconds:.0f} ms, {encode.ratio:.2f} of apply_chat_template"
+        print(f"  encode {turns:3} turns  {cost}")
 
 
 def main() -> None:

@@ -71,7 +71,10 @@ def _serve(codec: Codec, body: bytes, output_ids: list[int]) -> None:
 
 
 def cases(codec: Codec, size: int) -> Iterator[tuple[str, Work]]:
-    """Each case's name and work. A `size` of 100 is 100 kB of prompt, 100 messages, 50 tools or a 50 kB argument."""
+    """Each case's name and work.
+
+    A `size` of 100 is 100 kB of prompt, 100 messages, 50 tools or a 50 kB argument.
+    """
 
     def case(messages: list[Json], output_ids: list[int] | None = None, **fields: object) -> Work:
         body = msgspec.json.encode({"messages": messages} | fields)

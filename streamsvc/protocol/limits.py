@@ -1,4 +1,4 @@
-"""Limits on what a client may use. Each is far above real use. docs/operations.md has them in a table."""
+"""Limits on what a client may use. Each is far above real use. docs/reference/operations.md has them in a table."""
 
 # The size of one request.
 REQUEST_BYTES = 16 * 2**20  # of an HTTP body or a WebSocket frame
