@@ -22,7 +22,7 @@ _LAG_SAMPLE_SECONDS = 0.05
 
 
 class Load(Struct, frozen=True):
-    """A closed loop of `streams`, or else an open one in which `rate` conversations arrive a second."""
+    """Set `streams` to keep that many conversations going, or `rate` to start that many a second."""
 
     conversations: int
     streams: int | None = None

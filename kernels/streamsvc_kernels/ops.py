@@ -26,7 +26,7 @@ class KVCache(NamedTuple):
 
     keys: Tensor  # [pages, G, PAGE_SIZE, D]
     values: Tensor  # the same
-    window: int  # how many tokens a query sees, its own included
+    window: int  # the attention window: how many tokens a query sees, its own included
 
 
 class Sequences(NamedTuple, Generic[Rows]):
@@ -35,7 +35,7 @@ class Sequences(NamedTuple, Generic[Rows]):
     block_tables: Rows  # [B, pages]. Entries past a sequence's last page may name any page.
     lengths: Rows  # [B], this step's tokens included
     query_starts: Rows  # [B + 1]: sequence b has the queries from `query_starts[b]` to the next start
-    # Triton sizes its launches by these two.
+    # Triton sizes its launches by the next two.
     decodes: int = 0  # this many sequences come first and have one query each
     max_query_len: int = 0  # the most queries that one of the others has
 
@@ -44,7 +44,7 @@ class SampledRows(NamedTuple, Generic[Rows]):
     """The tokens of a step whose logits are wanted."""
 
     indices: Rows
-    sequences: Sequences[Rows]  # as they are when only those tokens are queries
+    sequences: Sequences[Rows]  # the same sequences, with only the sampled tokens as queries
 
 
 class Batch(NamedTuple, Generic[Rows]):

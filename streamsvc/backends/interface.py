@@ -51,7 +51,7 @@ class Output(Struct, array_like=True):
     logprobs: list[PositionLogprobs] = []  # one for each token, if the job asked for them
     # The true number of tokens generated so far. It is set only once an upstream engine has dropped ids,
     # because the ids that were rebuilt from their text may differ in number.
-    generated: int | None = None
+    count_if_ids_lost: int | None = None
 
 
 class Stats(Struct, frozen=True, array_like=True):

@@ -26,9 +26,9 @@ class Marker(NamedTuple):
     role: Role
 
 
-# The parser adds one of these after the last token. They compare equal, so tell them apart with `is`.
-END_OF_TURN = Marker("", Role.END)  # the model ended its turn
-TRUNCATED = Marker("", Role.END)  # the token limit or a cancellation ended the output
+# The parser adds one of these after the last token. No token has their spellings.
+END_OF_TURN = Marker("(end of turn)", Role.END)  # the model ended its turn
+TRUNCATED = Marker("(truncated)", Role.END)  # the token limit or a cancellation ended the output
 
 # Several families share these.
 THINK = Marker("<think>", Role.THINK)

@@ -46,7 +46,7 @@ class Vocabulary:
         self.control_ids = frozenset(self.control.values())
         self.bytes = _bytes_by_id(tokenizer)
 
-        # None marks the ids that need the parser's slow path: control tokens and pieces of a character.
+        # None marks the ids that have no text of their own: control tokens and pieces of a character.
         self.texts = [_complete_text(piece) for piece in self.bytes]
         for id in self.control_ids:
             self.texts[id] = None

@@ -21,7 +21,11 @@ _IDLE_WAIT_SECONDS = 0.005  # for a grammar to compile, when there is nothing el
 
 
 class Engine:
-    """With `overlap`, a step is launched before the last is read, so the device never waits for Python."""
+    """Runs jobs step by step.
+
+    With `overlap`, it launches a step before it reads the previous one's tokens, so that the device never
+    waits for Python.
+    """
 
     tokenizer: LLTokenizer  # must be set before a job with a constraint is added
 
@@ -64,7 +68,7 @@ class Engine:
         started = time.perf_counter()
         results: StepResults = {}
         if any(sequence.job.constraint or sequence.job.top_logprobs is not None for sequence in plan.sampled):
-            # A mask needs the last step's token. It is built while the device runs this step's layers.
+            # A mask needs the previous step's token. It is built while the device runs this step's layers.
             launch_sampling = self.runner.launch_forward(plan)
             if self._launched:
                 results = self._read_oldest()

@@ -74,15 +74,15 @@ class Generation:
         self._abort_job: Callable[[], None] = lambda: None
         self._latest_output = Output([])
         self._ending: _Ending | None = None
-        self._wake_reader = asyncio.Event()
-        self._send_now: SendNow | None = None  # set while the reader waits and its socket has room
+        self._wake_consumer = asyncio.Event()
+        self._send_now: SendNow | None = None  # set while the consumer waits and its socket has room
         self._frames_given = 0
         self._unread_tokens = 0
 
     async def batches(self, send_now: SendNow | None = None) -> AsyncGenerator[list[Frame], None]:
         """Start the job, and yield the frames that are ready each time there are some.
 
-        While the reader waits here, new frames go to `send_now` instead, since waking a task costs as much
+        While the consumer waits here, new frames go to `send_now` instead, since waking a task costs as much
         as sending a frame. `Done` is always yielded. Closing this generator early aborts the job.
         """
         done = None
@@ -90,14 +90,14 @@ class Generation:
             self._start()
             while True:
                 ending = self._ending
-                self._wake_reader.clear()
+                self._wake_consumer.clear()
                 self._unread_tokens = 0
                 frames = self._parser.take()
                 if isinstance(ending, RequestError):
                     self.error = ending
                 elif ending:
                     output = self._latest_output
-                    frames += self._parser.finish(ending, output.cached_tokens, output.generated)
+                    frames += self._parser.finish(ending, output.cached_tokens, output.count_if_ids_lost)
                     done = frames[-1]
                 if frames:
                     yield frames
@@ -105,7 +105,7 @@ class Generation:
                 if ending:
                     return
                 self._send_now = send_now
-                await self._wake_reader.wait()
+                await self._wake_consumer.wait()
                 self._send_now = None
         finally:
             self._close(done)
@@ -124,7 +124,7 @@ class Generation:
         self._end(error)
 
     def error_frame(self, error: RequestError) -> Error:
-        """An error, numbered to follow the frames that the reader has dealt with."""
+        """An error, numbered to follow the frames that the consumer has dealt with."""
         return Error(self.id, self._frames_given, error.code, error.message)
 
     def stored_turn(self, reply_message: Json) -> StoredTurn:
@@ -135,7 +135,7 @@ class Generation:
             messages = [*history, continued(last, reply_message)]
         else:
             messages = [*history, last, reply_message]
-        backend_lost_ids = self._latest_output.generated is not None
+        backend_lost_ids = self._latest_output.count_if_ids_lost is not None
         ids = [] if backend_lost_ids else self._parser.whole_turn()
         return StoredTurn(messages, request.tools, request.variables, ids)
 
@@ -182,19 +182,19 @@ class Generation:
         if output.finish or self._parser.finished:
             self._end(output.finish or "stop")
         elif self._send_now is None:
-            self._leave_for_reader(output)
+            self._leave_for_consumer(output)
         elif frames := self._parser.take():
             has_room = self._send_now(frames)
             self._frames_given += len(frames)
             if not has_room:
                 self._send_now = None
 
-    def _leave_for_reader(self, output: Output) -> None:
+    def _leave_for_consumer(self, output: Output) -> None:
         if self._unread_tokens > limits.UNREAD_TOKENS:
             problem = f"the client fell more than {limits.UNREAD_TOKENS:,} tokens behind"
             self._end(RequestError(problem, code="slow_reader"))
         self._unread_tokens += len(output.token_ids) + sum(map(len, output.logprobs))
-        self._wake_reader.set()
+        self._wake_consumer.set()
 
     def _end(self, ending: _Ending) -> None:
         """Stop the job. The first ending is the one that counts."""
@@ -202,10 +202,10 @@ class Generation:
         self._requests.waiting.discard(self)
         self._requests.running.discard(self)
         self._abort_job()
-        self._wake_reader.set()
+        self._wake_consumer.set()
 
     def _close(self, last_frame: Frame | None) -> None:
-        """The reader has taken the last frame, or has gone."""
+        """The consumer has taken the last frame, or has gone."""
         self._end(RequestError("the client has gone", code="disconnected"))
         self._requests.open.discard(self)
         if self._observer is None:
@@ -215,4 +215,4 @@ class Generation:
         else:
             code = self._ending.code if isinstance(self._ending, RequestError) else "disconnected"
             output = self._latest_output
-            self._observer.failed(code, self._parser.usage(output.cached_tokens, output.generated))
+            self._observer.failed(code, self._parser.usage(output.cached_tokens, output.count_if_ids_lost))

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from loadtest.faults.bad_clients import Visitor
+from loadtest.faults.bad_clients import StreamingClient
 from streamsvc import Client, RequestError
 from streamsvc.backends.interface import Output
 from streamsvc.protocol import limits
@@ -139,7 +139,7 @@ async def test_a_stalled_reader_is_ended_and_holds_up_no_other(monkeypatch, rout
     monkeypatch.setattr(limits, "UNREAD_TOKENS", 500)
     async with serving("a" * 5000, max_model_len=9999) as server:
         address, body = f"127.0.0.1:{server.port}", {"messages": HELLO}
-        stalled = asyncio.create_task(Visitor(address, route, "stalls", 1.5).visit(body))
+        stalled = asyncio.create_task(StreamingClient(address, route, "stalls", 1.5).send(body))
         await eventually(lambda: server.backend.jobs)
         server.backend.chunk = 100
         assert (await request(server, "POST", PATH, body))[1]["choices"][0]["message"][

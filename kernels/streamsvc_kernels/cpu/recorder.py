@@ -1,7 +1,7 @@
-"""`ops.Ops` for processors. An operation computes nothing here: it adds a stage to a graph.
+"""`ops.Ops` for the CPU. An operation computes nothing here: it adds a stage to a graph.
 
-Activations are float32, whatever the weights are. The exception is a processor that multiplies bfloat16 as
-it is: for bfloat16 weights, it gets the inputs of matrix products in that type.
+Activations are float32, whatever the weights are. But if the CPU has bfloat16 instructions and the weights
+are bfloat16, the inputs of matrix products are bfloat16 too.
 """
 
 from functools import cache

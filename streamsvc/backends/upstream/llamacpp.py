@@ -104,9 +104,9 @@ class LlamaCppDialect(Dialect):
             tokens_seen += len(chunk.tokens)
             dropped_ids = chunk.tokens_predicted > tokens_seen
             output.token_ids += self._rebuild_ids(chunk) if dropped_ids else chunk.tokens
-            if dropped_ids or output.generated is not None:
+            if dropped_ids or output.count_if_ids_lost is not None:
                 tokens_seen = chunk.tokens_predicted
-                output.generated = chunk.tokens_predicted
+                output.count_if_ids_lost = chunk.tokens_predicted
 
             if chunk.stop and chunk.stop_type not in ("eos", "limit"):
                 raise upstream_failed(f"ended the request ({chunk.stop_type[:40]})")

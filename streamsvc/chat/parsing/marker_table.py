@@ -24,7 +24,7 @@ class MarkerTable:
         format_stop_ids = [control[token] for token in format.stop_tokens if token in control]
         self.stop_ids = frozenset([*stop_ids, *format_stop_ids])
 
-        self.texts = list(vocabulary.texts)  # None sends an id down the parser's slow path
+        self.texts = list(vocabulary.texts)  # None means that the parser must decode the id
         for id in self.stop_ids:
             if 0 <= id < len(self.texts):
                 self.texts[id] = None

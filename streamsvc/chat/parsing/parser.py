@@ -40,8 +40,8 @@ class Parser:
         self._utf8 = _Utf8Decoder(errors="replace")
         # SentencePiece starts a text with a space that is not part of it.
         self._strip_leading_space = marker_table.vocabulary.pads_text and not prompt.prefilled
-        # The next id can't take the fast path if it has that space, or continues a UTF-8 character.
-        self._needs_slow_path = self._strip_leading_space
+        # The next id needs decoding if it has that space, or continues a UTF-8 character.
+        self._needs_decoding = self._strip_leading_space
 
         request = prompt.request
         self._turn = TurnStateMachine(
@@ -87,8 +87,8 @@ class Parser:
                 self._token_ids.append(id)
                 is_reasoning = turn.current is turn.reasoning
                 text = texts[id] if 0 <= id < len(texts) else None
-                if text is None or self._needs_slow_path:
-                    self._read_slowly(id)
+                if text is None or self._needs_decoding:
+                    self._decode(id)
                     # The marker or stop token that ends the reasoning is not counted as part of it.
                     is_reasoning = is_reasoning and turn.current is turn.reasoning and not self._ended_by
                 else:
@@ -150,7 +150,7 @@ class Parser:
             return []
         return self._prompt.ids + self._token_ids
 
-    def _read_slowly(self, id: int) -> None:
+    def _decode(self, id: int) -> None:
         """Read a stop token, a marker, or bytes that need decoding. An unknown id is skipped."""
         marker_table = self._marker_table
         if id in marker_table.stop_ids:
@@ -166,7 +166,7 @@ class Parser:
             self._push(self._utf8.decode(data))
         self._strip_leading_space = False
         undecoded_bytes, _ = self._utf8.getstate()
-        self._needs_slow_path = bool(undecoded_bytes)
+        self._needs_decoding = bool(undecoded_bytes)
 
     def _flush_utf8(self) -> None:
         """An unfinished character becomes U+FFFD."""

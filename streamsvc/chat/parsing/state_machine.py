@@ -11,6 +11,8 @@ goes out as its spelling.
     CALLS_END   dropped, if there has been a call     the same
     HEADER      the header says what comes next       the same
 
+END ends the turn. A PART or FOREIGN marker has no meaning here, so it goes out as its spelling.
+
 The format's own readers read a call or a header. After a call, the state is what it was before.
 """
 

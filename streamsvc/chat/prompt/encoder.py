@@ -1,7 +1,7 @@
 """Turns a request into prompt ids: it normalises, repairs, renders and tokenizes the conversation.
 
-`Codec` holds one `Encoder` for requests with tools, and one for those without. All text here is marked: it
-has stand-ins in place of control tokens (see `template/stand_ins.py`).
+`Codec` holds one `Encoder` for requests with tools, and one for those without. Rendered text has
+stand-ins in place of control tokens (see `template/stand_ins.py`).
 """
 
 import re
@@ -86,7 +86,10 @@ class Encoder:
     def _encode_after(
         self, previous: StoredTurn, request: Request, token_limit: int | None
     ) -> list[int] | None:
-        """None if the stored ids can't be reused. They show the same tools, and passed that check before."""
+        """None if the stored ids can't be reused.
+
+        It skips `_check_tools_shown`, since the stored ids passed that check with the same tools.
+        """
         if request.continue_final_message or request.add_generation_prompt is False:
             return None
 

@@ -80,7 +80,6 @@ class TransformersLoader:
         # Without accelerate, the weights are loaded into the host's memory and moved from there.
         loads_onto_device = is_accelerate_available()
         with self.as_load_errors():
-            module: torch.nn.Module
             module, loading_info = self._pick_auto_class().from_pretrained(
                 self._folder,
                 config=self.config,
@@ -94,7 +93,8 @@ class TransformersLoader:
             if not loads_onto_device:
                 module = module.to(device)
         self._check_tensors(loading_info, report)
-        return module.eval().requires_grad_(False)
+        loaded: torch.nn.Module = module.eval().requires_grad_(False)
+        return loaded
 
     def load_error(self, reason: str, *, suggest_upstream: bool = True) -> LoadError:
         advice = f" {USE_UPSTREAM}" if suggest_upstream else ""
