@@ -8,24 +8,26 @@ import uvloop
 
 from streamsvc.pipeline.model_files import ModelFiles
 from tests import trained
-from tests.families import Family
+from tests.families import REAL, Family
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WITH_TOKENIZERS = (
-    "tests/chat",
-    "tests/kernels/gpu",
-    "tests/server",
-    "tests/backends",
-    "tests/pipeline/test_enforcement.py::test_random",
-    "tests/test_offline.py::test_offline_websocket",
-)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two halves of equal length, so that only one process loads the families, and one compiles kernels."""
+    """Tests that share something costly run in the same process, so that it is made only once."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("a" if item.nodeid.startswith(WITH_TOKENIZERS) else "b"))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _group_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("family") in REAL:
+        tokenizer_name, _, _ = parameters["family"].partition("/")
+        return tokenizer_name
+    if "trained_folder" in item.fixturenames:
+        return "trained"
+    return item.module.__name__
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -122,7 +122,8 @@ class Family:
     @cached_property
     def inner_codec(self):
         """The `Codec` that a pipeline uses."""
-        return ModelFiles.find(self.folder).load_codec(CodecOptions(chat_template=self.template))
+        with patch.object(AutoTokenizer, "from_pretrained", return_value=self.tokenizer):  # it takes seconds
+            return ModelFiles.find(self.folder).load_codec(CodecOptions(chat_template=self.template))
 
     @cached_property
     def codec(self):

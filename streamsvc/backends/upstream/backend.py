@@ -138,7 +138,9 @@ class UpstreamBackend:
                 finally:  # tokens that came before an error are delivered too
                     if output.token_ids and not output.finish:
                         deliver_tokens(_checked_for_logprobs(output, job))
-                        output = Output([], cached_tokens=output.cached_tokens, count_if_ids_lost=output.count_if_ids_lost)
+                        output = Output(
+                            [], cached_tokens=output.cached_tokens, count_if_ids_lost=output.count_if_ids_lost
+                        )
         if not output.finish:
             raise upstream_unavailable("ended the stream without finishing it")
         return _checked_for_logprobs(output, job)

@@ -185,7 +185,7 @@ def codec_with_token(folder, text):
 @pytest.mark.parametrize("path", ["/v1/stream", "/v1/chat/completions", None])
 async def test_a_reader_that_stalls_gets_merged_deltas_and_loses_nothing(path, tmp_path):
     """None is the WebSocket. The output is far more than a socket's buffers hold."""
-    piece, count = "x" * 50_000, 400
+    piece, count = "x" * 2500, 8000
     async with serving("", hold=True) as server, AsyncExitStack() as stack:
         server.app.state.pipeline.codec, long_token = codec_with_token(tmp_path, piece)
         if path:
