@@ -91,7 +91,7 @@ async def test_ids_that_an_upstream_lost_are_not_stored(family):
     ids = family.ids(chain.call_output())
 
     def submit(job, receive):
-        receive(Output(ids, "stop", generated=99))  # more ids than it delivers
+        receive(Output(ids, "stop", count_if_ids_lost=99))  # more ids than it delivers
         return lambda: None
 
     chain.pipeline.backend.submit = submit
