@@ -10,7 +10,7 @@ from concurrent import futures
 from llguidance import LLTokenizer
 
 from streamsvc.backends.interface import Job, Output
-from streamsvc.engine.running.grammar import GrammarError, GrammarMatcher
+from streamsvc.backends.matcher import GrammarError, GrammarMatcher
 from streamsvc.engine.running.interface import PendingTokens, Runner
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.engine.scheduling.scheduler import Plan, Scheduler

@@ -29,8 +29,8 @@ from streamsvc.backends.local.messages import (
     Submit,
     pack,
 )
+from streamsvc.backends.matcher import grammar_tokenizer
 from streamsvc.engine.core import Engine
-from streamsvc.engine.running.grammar import grammar_tokenizer
 from streamsvc.engine.startup import load_engine
 from streamsvc.heap import settle_after_loading
 from streamsvc.protocol.errors import LoadError

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from streamsvc.engine.running.grammar import GrammarMatcher, grammar_tokenizer
+from streamsvc.backends.matcher import GrammarMatcher, grammar_tokenizer
 from streamsvc.protocol.request import parse_request
 
 

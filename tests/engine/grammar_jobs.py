@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from streamsvc.backends.interface import Job, Sampling
-from streamsvc.engine.running.grammar import grammar_tokenizer
+from streamsvc.backends.matcher import grammar_tokenizer
 from streamsvc.protocol.constraint import Constraint, TokenTable
 from tests.engine.checkpoints import VOCAB, engine_over, run_jobs, tokens_of
 

@@ -8,7 +8,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from streamsvc import LLM
 from streamsvc.backends.interface import Job, Sampling
-from streamsvc.engine.running.grammar import grammar_tokenizer
+from streamsvc.backends.matcher import grammar_tokenizer
 from tests.chat.grammar.test_constraints import (
     SMALL,
     WORD,
