@@ -1,12 +1,39 @@
-"""Tidies a process's memory once it has loaded a model. The server and the engine each call this."""
+"""Gives a process's unused memory back to the system. The server and the engine each call this.
+
+glibc keeps what a program has freed. That is over 100 MB after loading a large vocabulary, and several
+hundred after tokenizing a long text.
+"""
 
 import ctypes
 import gc
+import threading
+from contextlib import suppress
+
+_RELEASE_DELAY_SECONDS = 2.0
+
+_release_is_due = threading.Lock()  # held while a timer waits
 
 
 def settle_after_loading() -> None:
     gc.collect()
     # Without this, a full collection would walk all of torch or transformers between two tokens.
     gc.freeze()
-    # glibc keeps the memory that loading has freed, which is over 100 MB for a large vocabulary.
+    _trim()
+
+
+def release_free_memory_soon() -> None:
+    """Call this after costly work. It waits for that work's objects to go, and so serves many calls."""
+    if _release_is_due.acquire(blocking=False):
+        timer = threading.Timer(_RELEASE_DELAY_SECONDS, _release)
+        timer.daemon = True
+        with suppress(RuntimeError):  # no thread can start while Python exits
+            timer.start()
+
+
+def _release() -> None:
+    _release_is_due.release()
+    _trim()
+
+
+def _trim() -> None:
     ctypes.CDLL(None).malloc_trim(0)

@@ -33,7 +33,6 @@ def _generate(folder: Path, prompt: list[int]) -> tuple[list[int], np.ndarray]:
     tokens, logits = [], []
     while engine.busy:
         for output in engine.step().values():
-            assert not isinstance(output, str)
             tokens += output.token_ids
             logits.append(engine.runner.logits[0].numpy().copy())
     return tokens, np.stack(logits)

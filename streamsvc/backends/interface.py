@@ -52,6 +52,8 @@ class Output(Struct, array_like=True):
     # The true number of tokens generated so far. It is set only once an upstream engine has dropped ids,
     # because the ids that were rebuilt from their text may differ in number.
     count_if_ids_lost: int | None = None
+    # Why the job's grammar failed after these tokens. Our engine sets it, and its backend makes it an error.
+    grammar_error: str | None = None
 
 
 class Stats(Struct, frozen=True, array_like=True):

@@ -1,7 +1,7 @@
 """Follows one job's constraint with llguidance, and says which tokens may come next.
 
 The engine keeps a `GrammarMatcher` for each constrained job. Before each sampling it takes the matcher's
-mask, and afterwards it passes on the sampled token.
+mask, and afterwards it passes on the sampled token. The pipeline's sandbox tries new grammars with one.
 """
 
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from streamsvc.protocol.constraint import Constraint, Cutoff, TokenTable
+from streamsvc.protocol.grammar_limits import parser_limits
 
 
 class GrammarError(Exception):
@@ -36,10 +37,11 @@ def grammar_tokenizer(table: TokenTable, vocab_size: int) -> LLTokenizer:
 
 
 class GrammarMatcher:
-    """The constructor compiles the grammar. It releases the GIL meanwhile, so it can run in a thread."""
+    """The constructor compiles the grammar. It and `mask` release the GIL, so they can run in a thread."""
 
     def __init__(self, tokenizer: LLTokenizer, constraint: Constraint) -> None:
-        self._matcher = LLMatcher(tokenizer, constraint.grammar, log_level=0)
+        limits = parser_limits(constraint.grammar)
+        self._matcher = LLMatcher(tokenizer, constraint.grammar, log_level=0, limits=limits)
         self._mask_bytes = -(-tokenizer.vocab_size // 32) * 4  # in whole 32-bit words
         self._cutoff = constraint.cutoff  # None once it can no longer apply
         self._position = 0  # how many tokens have been generated

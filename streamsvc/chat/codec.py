@@ -58,7 +58,7 @@ class Codec:
         end_of_turn_ids = detection.end_of_turn_ids(chat_template, self.format)
         self._marker_table = MarkerTable(self.vocabulary, self.format, {*stop_ids, *end_of_turn_ids})
         self.stop_ids = self._marker_table.stop_ids
-        self._grammar_compiler = GrammarCompiler(self._marker_table, self.format.grammar)
+        self.grammar_compiler = GrammarCompiler(self._marker_table, self.format.grammar)
 
         def build_encoder(template: Template, repairs: Repairs) -> Encoder:
             return Encoder(
@@ -81,7 +81,9 @@ class Codec:
         return encoder.encode(request, token_limit, previous)
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
-        return self._grammar_compiler.constraint(prompt)
+        """Compiles in this process, which a schema can crash. The pipeline uses its sandbox instead."""
+        spec = self.grammar_compiler.spec(prompt)
+        return self.grammar_compiler.compile(spec) if spec else None
 
     def token_table(self) -> TokenTable:
         return TokenTable(

@@ -21,11 +21,14 @@ from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from streamsvc.server.routes import STREAM_PATH
-from streamsvc.server.transport.port import listen, tls_context
+from streamsvc.server.transport.port import listen
+from streamsvc.server.transport.tls import tls_context
 
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# While a thread works on a large request, the event loop waits this long for the GIL after every system call.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 def run(args: Namespace) -> None:
@@ -33,6 +36,7 @@ def run(args: Namespace) -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop_at_once)  # while loading, don't wait for a download's thread
     _raise_open_file_limit(args.max_connections)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     with background_log():
         uvloop.run(_serve(args, options))
 

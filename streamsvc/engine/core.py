@@ -5,19 +5,15 @@
 
 import time
 from collections import deque
-from concurrent import futures
-
-from llguidance import LLTokenizer
 
 from streamsvc.backends.interface import Job, Output
-from streamsvc.backends.matcher import GrammarError, GrammarMatcher
+from streamsvc.backends.matcher import GrammarError
+from streamsvc.engine.running.constraints import Constraints
 from streamsvc.engine.running.interface import PendingTokens, Runner
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.engine.scheduling.scheduler import Plan, Scheduler
 
-StepResults = dict[int, Output | str]  # by job id. A string says why the job's grammar failed.
-
-_IDLE_WAIT_SECONDS = 0.005  # for a grammar to compile, when there is nothing else to do
+StepResults = dict[int, Output]  # by job id
 
 
 class Engine:
@@ -26,8 +22,6 @@ class Engine:
     With `overlap`, it launches a step before it reads the previous one's tokens, so that the device never
     waits for Python.
     """
-
-    tokenizer: LLTokenizer  # must be set before a job with a constraint is added
 
     def __init__(
         self, runner: Runner, token_budget: int, *, overlap: bool, pacer: Pacer | None = None
@@ -40,31 +34,29 @@ class Engine:
         self._pacer = pacer
         self._overlap = overlap
         self._launched: deque[tuple[Plan, PendingTokens]] = deque()
-        self._grammar_compiler = futures.ThreadPoolExecutor(1)
-        self._compiling: dict[int, tuple[Job, futures.Future[GrammarMatcher]]] = {}
-        self.matchers: dict[int, GrammarMatcher] = {}  # by job
+        self.constraints = Constraints(capacity.max_running)
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences or self._launched or self._compiling)
+        return bool(self.scheduler.sequences or self._launched or self.constraints)
 
     def add(self, id: int, job: Job) -> None:
         if job.constraint:
-            matcher = self._grammar_compiler.submit(GrammarMatcher, self.tokenizer, job.constraint)
-            self._compiling[id] = job, matcher
+            self.constraints.add(id, job)
         else:
             self.scheduler.add(id, job)
 
     def remove(self, id: int) -> None:
-        if id in self._compiling:
-            _, matcher = self._compiling.pop(id)
-            matcher.cancel()
-        self.matchers.pop(id, None)
+        self.constraints.remove(id)
         self.scheduler.remove(id)
 
     def step(self) -> StepResults:
-        self._admit_compiled()
-        plan = self.scheduler.schedule(self._pacer.token_budget if self._pacer else None)
+        for id, job in self.constraints.take_compiled().items():
+            self.scheduler.add(id, job)
+        paced_budget = self._pacer.token_budget if self._pacer else None
+        plan = self.scheduler.schedule(paced_budget, paused=self.constraints.blocked())
+        if not plan and not self._launched:
+            self.constraints.wait_briefly()
         started = time.perf_counter()
         results: StepResults = {}
         if any(sequence.job.constraint or sequence.job.top_logprobs is not None for sequence in plan.sampled):
@@ -82,26 +74,15 @@ class Engine:
             self._pacer.record_step(plan.token_count, time.perf_counter() - started)
         return results
 
-    def _admit_compiled(self) -> None:
-        """Pass jobs whose grammars are ready to the scheduler, in the order of their arrival."""
-        while self._compiling:
-            id, (job, matcher) = next(iter(self._compiling.items()))
-            timeout = 0 if self.scheduler.sequences else _IDLE_WAIT_SECONDS
-            if not futures.wait([matcher], timeout).done:
-                return
-            del self._compiling[id]
-            self.matchers[id] = matcher.result()
-            self.scheduler.add(id, job)
-
     def _masks(self, plan: Plan, results: StepResults) -> dict[int, bytes]:
         """The grammars' masks, by row. A job whose grammar fails is removed, with its error in `results`."""
         masks = {}
         for row, sequence in enumerate(plan.sampled):
             try:
-                if matcher := self.matchers.get(sequence.id):
-                    masks[row] = matcher.mask()
+                if mask := self.constraints.mask(sequence.id):
+                    masks[row] = mask
             except GrammarError as error:
-                results[sequence.id] = str(error)
+                results.setdefault(sequence.id, Output([])).grammar_error = str(error)
                 self.remove(sequence.id)
         return masks
 
@@ -112,9 +93,9 @@ class Engine:
         for row, logprobs in pending.logprobs().items():
             if output := outputs.get(plan.sampled[row].id):
                 output.logprobs = [logprobs]
-        for id in self.matchers.keys() & outputs:
-            if outputs[id].finish:
-                del self.matchers[id]
+        for id, output in outputs.items():
+            if output.finish:
+                self.constraints.remove(id)
             else:
-                self.matchers[id].advance(*outputs[id].token_ids)
-        return {**outputs}
+                self.constraints.advance(id, *output.token_ids)
+        return outputs

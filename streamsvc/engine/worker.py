@@ -86,7 +86,7 @@ def _run_command(command: Command, engine: Engine, front_end: _FrontEndConnectio
             engine.remove(id)
         case SetTokenTable(table):
             runner = engine.runner
-            engine.tokenizer = grammar_tokenizer(table, runner.vocab_size)
+            engine.constraints.tokenizer = grammar_tokenizer(table, runner.vocab_size)
             settle_after_loading()
             front_end.send(Ready(runner.capacity.max_len, runner.vocab_size))
 

@@ -1,20 +1,24 @@
 """The one path from a request to its frames. Every API and the offline `LLM` go through `Pipeline.accept`.
 
-It checks the request, has the codec encode the prompt, and builds the engine's job. The `Generation` that it
-returns runs that job, and parses its ids into frames.
+It checks the request, has the codec encode the prompt and the sandbox compile any grammar, and builds the
+engine's job. The `Generation` that it returns runs that job, and parses its ids into frames.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from streamsvc.backends.interface import Backend, Job
 from streamsvc.chat.codec import Codec
 from streamsvc.chat.encoded_prompt import Prompt
 from streamsvc.pipeline.generation import ActiveRequests, Generation, RequestObserver
+from streamsvc.pipeline.grammar_sandbox.sandbox import GrammarSandbox, PackedSpec
 from streamsvc.pipeline.jobs import build_job
+from streamsvc.pipeline.threads import EncoderThreads, approximate_size
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError, shutting_down
 from streamsvc.protocol.request import Json, parse_request
@@ -35,7 +39,8 @@ class Pipeline:
         self.max_queue: int | None = None
         self._sampling_defaults = sampling_defaults
         self._draining = False
-        self._threads = ThreadPoolExecutor(thread_name_prefix="encoder")
+        self._threads = EncoderThreads()
+        self._grammars = GrammarSandbox(codec)
 
     async def accept(
         self,
@@ -47,7 +52,8 @@ class Pipeline:
         """Check and encode a request. Nothing is generated until its frames are read."""
         self.check_health()
         try:
-            prompt, job = await self.run_in_thread(self._prepare, body, previous)
+            with self._counted_as_queued():
+                prompt, job = await self._prepare(body, previous)
         except asyncio.CancelledError:
             if observer:
                 observer.failed("disconnected", None)
@@ -65,15 +71,8 @@ class Pipeline:
 
         The work counts as a queued request until it ends, even if its client has left.
         """
-        if self.max_queue and self.requests.queued >= self.max_queue:
-            problem = f"the queue is full: {self.max_queue:,} requests are waiting (--max-queue)"
-            raise RequestError(problem, code="queue_full", status=429)
-        future = self._threads.submit(work, *arguments)
-        self.requests.encoding.add(future)
-        try:
-            return await asyncio.wrap_future(future)
-        finally:
-            future.add_done_callback(self.requests.encoding.discard)
+        with self._counted_as_queued():
+            return await self._threads.run(approximate_size(arguments), work, *arguments)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, give open ones this long, and end the rest with an error."""
@@ -82,6 +81,9 @@ class Pipeline:
         for generation in list(self.requests.open):
             generation.fail(shutting_down())
         await self._wait_until_idle(_LAST_FRAMES_SECONDS)
+
+    def close(self) -> None:
+        self._grammars.close()
 
     def check_health(self) -> None:
         if self._draining:
@@ -94,11 +96,32 @@ class Pipeline:
             problem = f"unknown model {name[:100]!r}: the one served is {self.name!r}"
             raise RequestError(problem, code="model_not_found", param="model", status=404)
 
-    def _prepare(self, body: Any, previous: StoredTurn | None) -> tuple[Prompt, Job]:
+    @contextmanager
+    def _counted_as_queued(self) -> Iterator[None]:
+        if self.max_queue and self.requests.queued >= self.max_queue:
+            problem = f"the queue is full: {self.max_queue:,} requests are waiting (--max-queue)"
+            raise RequestError(problem, code="queue_full", status=429)
+        self.requests.preparing += 1
+        try:
+            yield
+        finally:
+            self.requests.preparing -= 1
+
+    async def _prepare(self, body: Any, previous: StoredTurn | None) -> tuple[Prompt, Job]:
+        size = approximate_size(body)
+        prompt, job, grammar_spec = await self._threads.run(size, self._build_job, body, previous)
+        if grammar_spec:
+            job = replace(job, constraint=await self._grammars.compile(grammar_spec))
+            await self._threads.run(size, self.backend.check, job)
+        return prompt, job
+
+    def _build_job(self, body: Any, previous: StoredTurn | None) -> tuple[Prompt, Job, PackedSpec | None]:
+        """The job has no constraint yet."""
         prompt = self._encode(body, self.backend.max_model_len, previous)
         job = build_job(prompt, self.codec, self.backend, self._sampling_defaults)
         self.backend.check(job)
-        return prompt, job
+        spec = self.codec.grammar_compiler.spec(prompt)
+        return prompt, job, PackedSpec.of(spec) if spec else None
 
     def _encode(self, body: Any, token_limit: int, previous: StoredTurn | None = None) -> Prompt:
         request = parse_request(body)
@@ -108,6 +131,6 @@ class Pipeline:
     async def _wait_until_idle(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            if not self.requests.encoding and not self.requests.open:
+            if not self.requests.preparing and not self.requests.open:
                 return
             await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -41,14 +41,14 @@ class ActiveRequests:
     """A pipeline's unfinished requests, by stage."""
 
     def __init__(self) -> None:
-        self.encoding: set[object] = set()  # the futures of work in threads
+        self.preparing = 0  # being encoded, or having their grammars compiled
         self.waiting: set[Generation] = set()  # submitted, with no token yet
         self.running: set[Generation] = set()
         self.open: set[Generation] = set()  # waiting, running, or ended with frames still to be read
 
     @property
     def queued(self) -> int:
-        return len(self.encoding) + len(self.waiting)
+        return self.preparing + len(self.waiting)
 
 
 class Generation:

@@ -1,4 +1,4 @@
-"""Builds what an engine needs from an encoded request: its ids, limits, sampling settings and grammar."""
+"""Builds what an engine needs from an encoded request: its ids, limits and sampling settings."""
 
 import secrets
 
@@ -38,7 +38,6 @@ def build_job(prompt: Prompt, codec: Codec, backend: Backend, sampling_defaults:
         max_tokens=min(wanted_tokens, room),
         stop_ids=frozenset() if request.ignore_eos else codec.stop_ids,
         sampling=_sampling(request, sampling_defaults, backend.vocab_size),
-        constraint=codec.constraint(prompt),
         top_logprobs=request.top_logprobs if request.logprobs else None,
         cache_salt=request.cache_salt,
     )

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -57,7 +57,9 @@ async def open_pipeline(options: ServiceOptions) -> AsyncIterator[Pipeline]:
     else:
         loading = _load_with_local_engine(model, options)
     async with loading as (codec, backend):
-        yield Pipeline(options.served_model_name or model.name, codec, backend, sampling_defaults)
+        name = options.served_model_name or model.name
+        with closing(Pipeline(name, codec, backend, sampling_defaults)) as pipeline:
+            yield pipeline
 
 
 @asynccontextmanager

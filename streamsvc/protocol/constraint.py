@@ -25,6 +25,7 @@ class Constraint(Struct, frozen=True):
     cutoff: Cutoff | None = None  # the grammar must allow the ids that this forces
     # A JSON Schema, for engines that don't take Lark. It is set only if the whole output is one JSON value.
     schema: bytes | None = None
+    is_costly: bool = False  # it was slow to compile or to follow when it was tried
 
 
 class TokenTable(Struct, frozen=True):

@@ -21,7 +21,12 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text")
-_MAX_ENTRIES = {"messages": limits.MAX_MESSAGES, "input": limits.MAX_INPUT_ITEMS, "tools": limits.MAX_TOOLS}
+_MAX_ENTRIES = {
+    "messages": limits.MAX_MESSAGES,
+    "input": limits.MAX_INPUT_ITEMS,
+    "tools": limits.MAX_TOOLS,
+    "logit_bias": limits.MAX_LOGIT_BIASES,
+}
 _MAX_ERROR_LENGTH = 300
 
 _Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -179,9 +184,11 @@ def given_fields(body: Any) -> Json:
     """A well-formed copy of the body's fields. One that is null counts as absent."""
     if not isinstance(body, dict):
         raise RequestError("a request must be a JSON object")
+    if len(body) > limits.MAX_FIELDS:
+        raise RequestError(f"the request has {len(body):,} fields, and the limit is {limits.MAX_FIELDS:,}")
     for name, limit in _MAX_ENTRIES.items():
         entries = body.get(name)
-        if isinstance(entries, list | tuple) and len(entries) > limit:
+        if isinstance(entries, list | tuple | dict) and len(entries) > limit:
             problem = f"`{name}` has {len(entries):,} entries, and the limit is {limit:,}"
             raise RequestError(problem, param=name)
     return {name: value for name, value in well_formed(body).items() if value is not None}

@@ -11,37 +11,47 @@ from typing import Any, NoReturn
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
 
+# The decoder is written in C, and holds the GIL except while it calls a function that is written in Python.
+_HOOKS_THAT_SHARE_THE_GIL = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+    "object_hook": lambda value: value,
+}
+
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def load_json(data: str | bytes) -> Any:
+def load_json(data: str | bytes, **hooks: Any) -> Any:
     """Unlike msgspec's decoder, this takes a BOM and lone surrogates. Raises `ValueError`."""
     if isinstance(data, str):
         data = data.removeprefix("\ufeff")
     try:
-        return json.loads(data, parse_constant=_refuse_constant)
+        return json.loads(data, parse_constant=_refuse_constant, **hooks)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
-def decode_json(data: str | bytes) -> Any:
-    """Decode a request's body. Raises `RequestError`."""
-    _check_delimiter_count(data)
+def decode_json(data: str | bytes, *, share_gil: bool = False) -> Any:
+    """Decode a request's body. Raises `RequestError`. With `share_gil`, other threads run meanwhile."""
+    if len(data) > limits.MAX_JSON_DELIMITERS:
+        check_delimiter_count(count_delimiters(data))
     try:
-        return load_json(data)
+        return load_json(data, **_HOOKS_THAT_SHARE_THE_GIL) if share_gil else load_json(data)
     except ValueError as error:
         raise RequestError(f"invalid JSON: {error}", code="invalid_json") from None
 
 
-def _check_delimiter_count(data: str | bytes) -> None:
-    limit = limits.MAX_JSON_DELIMITERS
-    if len(data) <= limit:
-        return
+def count_delimiters(data: str | bytes) -> int:
+    """Commas and opening brackets, even inside strings. The JSON has at most one more value than that."""
     delimiters: Any = ",[{" if isinstance(data, str) else b",[{"
-    if sum(data.count(delimiter) for delimiter in delimiters) > limit:
-        problem = f"the request has more than {limit:,} commas and opening brackets"
+    return sum(data.count(delimiter) for delimiter in delimiters)
+
+
+def check_delimiter_count(count: int) -> None:
+    if count > limits.MAX_JSON_DELIMITERS:
+        problem = f"the request has more than {limits.MAX_JSON_DELIMITERS:,} commas and opening brackets"
         raise RequestError(problem, code="request_too_large", status=413)
 
 

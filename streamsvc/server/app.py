@@ -12,6 +12,7 @@ from streamsvc.server.request_trace import RequestTrace
 from streamsvc.server.state import ServerState
 from streamsvc.server.stream_store import StreamLimits
 from streamsvc.server.transport.http import ConnectionCount, Handling, RequestHead, Response, json_response
+from streamsvc.server.transport.request_memory import RequestMemory, Reservation
 from streamsvc.server.transport.websocket import WebSocket
 from streamsvc.server.turn_store import TurnStore
 
@@ -28,6 +29,7 @@ class App:
     ) -> None:
         self.access = access or Access()
         self.connections = ConnectionCount(limit=max_connections)
+        self.request_memory = RequestMemory(limits.TOTAL_REQUEST_BYTES)
         self.state = ServerState(reasoning_field, stream_limits or StreamLimits(), self.connections)
 
     def listening_on(self, addresses: Collection[str]) -> None:
@@ -54,13 +56,13 @@ class App:
         self._trace(head).failed(error.code)
         return _error_response(head, error)
 
-    async def respond(self, head: RequestHead, body: bytes) -> Response:
+    async def respond(self, head: RequestHead, body: bytes, memory: Reservation) -> Response:
         route = routes.find(head)
         assert route.respond
         trace = self._trace(head)
         context = RequestContext(self.state, self.state.posted_turns, trace)
         try:
-            return await route.respond(HttpRequest(head, body, context))
+            return await route.respond(HttpRequest(head, body, memory, context))
         except Exception as failure:
             if route.is_probe and isinstance(failure, RequestError):
                 return _error_response(head, failure)

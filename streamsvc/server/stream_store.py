@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol.errors import RequestError
+from streamsvc.server.transport.request_memory import Reservation
 
 EventBatches = AsyncGenerator[list[bytes], None]
 
@@ -28,7 +29,7 @@ class StreamLimits:
 
 class ResumableStream:
     def __init__(self, generation: Generation, unread_seconds: float) -> None:
-        self.generation = generation
+        self._generation: Generation | None = generation  # dropped at the end, with its request's memory
         self.size = 0  # in bytes
         self._unread_seconds = unread_seconds
         self._events: list[bytes] = []  # an event's index is its frame's `seq`
@@ -47,8 +48,13 @@ class ResumableStream:
 
     def end(self) -> None:
         self._ended = True
+        self._generation = None
         self._unread_timer.cancel()
         self._wake_readers()
+
+    def cancel(self) -> None:
+        if self._generation:
+            self._generation.cancel()
 
     def read_after(self, last_event_id: str) -> AsyncGenerator[bytes, None] | None:
         """The events after the one named, or all of them if none is. None if the named one was the last."""
@@ -82,7 +88,7 @@ class ResumableStream:
         self._changed = asyncio.Event()
 
     def _start_unread_timer(self) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(self._unread_seconds, self.generation.cancel)
+        return asyncio.get_running_loop().call_later(self._unread_seconds, self.cancel)
 
 
 class StreamStore:
@@ -98,13 +104,13 @@ class StreamStore:
     def __len__(self) -> int:
         return len(self._streams)
 
-    def start(self, generation: Generation, batches: EventBatches) -> None:
+    def start(self, generation: Generation, batches: EventBatches, memory: Reservation) -> None:
         """Record `batches`, which are the events of `generation`, under that generation's id."""
         if not self._make_room(self._has_room_for_a_stream):
             raise RequestError("too many resumable streams are running", code="too_many_requests", status=429)
         stream = ResumableStream(generation, self._limits.unread_seconds)
         self._streams[generation.id] = stream
-        task = asyncio.create_task(self._record(stream, batches))
+        task = asyncio.create_task(self._record(stream, generation, batches, memory.hand_over()))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -113,15 +119,18 @@ class StreamStore:
             raise RequestError("this stream has expired, or never was", code="stream_not_found", status=404)
         return self._streams[id]
 
-    async def _record(self, stream: ResumableStream, batches: EventBatches) -> None:
+    async def _record(
+        self, stream: ResumableStream, generation: Generation, batches: EventBatches, memory: Reservation
+    ) -> None:
         async with aclosing(batches):
             async for events in batches:
                 self._total_bytes += stream.append(events)
                 if stream.size > self._limits.stream_bytes or not self._make_room(self._is_within_total):
                     problem = "the stream's buffer is full; POST /v1/stream needs none"
-                    stream.generation.fail(RequestError(problem, code="stream_too_large"))
+                    generation.fail(RequestError(problem, code="stream_too_large"))
         stream.end()
-        id = stream.generation.id
+        memory.release()
+        id = generation.id
         loop = asyncio.get_running_loop()
         self._expiry_timers[id] = loop.call_later(self._limits.kept_seconds, self._expire, id)
 

@@ -27,9 +27,9 @@ def seeded_job(seed, grammar=None, cutoff=None, **options):
 def run_with_grammars(runner, jobs, **engine_options):
     """Like `run_jobs`, on a fresh engine that can follow grammars."""
     engine = engine_over(runner, **engine_options)
-    engine.tokenizer = TOKENIZER
+    engine.constraints.tokenizer = TOKENIZER
     outputs = run_jobs(engine, jobs)
-    assert not engine.matchers
+    assert not engine.constraints
     return outputs
 
 

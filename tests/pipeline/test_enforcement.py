@@ -34,7 +34,7 @@ def test_random_weights_make_a_call_that_fits(family, tmp_path):
     torch.manual_seed(0)
     Qwen3ForCausalLM(Qwen3Config(vocab_size=vocab_size, **sizes, **heads)).save_pretrained(tmp_path)
     engine = engine_over(load_runner(tmp_path, max_model_len=4096))
-    engine.tokenizer = grammar_tokenizer(codec.token_table(), vocab_size)
+    engine.constraints.tokenizer = grammar_tokenizer(codec.token_table(), vocab_size)
 
     guided = Guided(family, tools=[strict(NESTED)], tool_choice="required", thinking_budget=8)
     outputs = {seed: [] for seed in range(3)}

@@ -3,7 +3,7 @@
 import asyncio
 import http.client
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 
 import httpx
@@ -29,9 +29,10 @@ def scripted_pipeline(marked, family="tiny-qwen3", defaults=None, **options):
 async def serving(marked="Hello⟦<|im_end|>⟧", *, app=None, **options):
     app = app or App()
     app.state.pipeline = scripted_pipeline(marked, **options)
-    async with listen(app, "127.0.0.1", 0) as port:
-        url = f"ws://127.0.0.1:{port}/v1/stream"
-        yield SimpleNamespace(port=port, url=url, app=app, backend=app.state.pipeline.backend)
+    with closing(app.state.pipeline) as pipeline:
+        async with listen(app, "127.0.0.1", 0) as port:
+            url = f"ws://127.0.0.1:{port}/v1/stream"
+            yield SimpleNamespace(port=port, url=url, app=app, backend=pipeline.backend)
 
 
 def fetch(port, method, path, body=None, headers=None):

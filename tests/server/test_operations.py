@@ -17,7 +17,8 @@ from streamsvc.cli.options import parser
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from streamsvc.server.routes import ROUTES
-from streamsvc.server.transport.port import listen, tls_context
+from streamsvc.server.transport.port import listen
+from streamsvc.server.transport.tls import tls_context
 from tests.families import tool, user
 from tests.programs import need
 from tests.server.serving import (

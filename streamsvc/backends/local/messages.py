@@ -76,7 +76,7 @@ class Failed(Struct, tag=True):
 
 
 class StepOutputs(Struct, tag=True):
-    outputs: dict[int, Output | str]  # by job id. A string says why the job's grammar failed.
+    outputs: dict[int, Output]  # by job id
     stats: Stats = Stats()
 
 
@@ -114,8 +114,8 @@ def unpack_events(received: bytearray) -> list[Event]:
 
 def _merge_into(earlier: StepOutputs, later: StepOutputs) -> None:
     for id, output in later.outputs.items():
-        earlier_output = earlier.outputs.get(id)
-        if isinstance(output, Output) and isinstance(earlier_output, Output):
+        if earlier_output := earlier.outputs.get(id):
+            output.cached_tokens = output.cached_tokens or earlier_output.cached_tokens
             output.token_ids[:0] = earlier_output.token_ids
             output.logprobs[:0] = earlier_output.logprobs
         earlier.outputs[id] = output

@@ -139,14 +139,18 @@ class EngineProcess:
             case Failed(message):
                 self._stop_error = _engine_failure(message)
 
-    def _deliver(self, id: int, output: Output | str) -> None:
-        if isinstance(output, str) or output.finish is not None:
+    def _deliver(self, id: int, output: Output) -> None:
+        if output.finish or output.grammar_error:
             self.has_finished_a_job = True
             receive = self._receivers.pop(id, None)
         else:
             receive = self._receivers.get(id)
-        if receive:  # an aborted job has none
-            receive(_grammar_failure(output) if isinstance(output, str) else output)
+        if receive is None:  # the job has been aborted
+            return
+        if output.token_ids:
+            receive(output)
+        if output.grammar_error:
+            receive(_grammar_failure(output.grammar_error))
 
 
 @asynccontextmanager

@@ -1,10 +1,12 @@
 """Compiles a request's requirements into the grammar of a turn: free reasoning, then calls or an answer.
 
-The codec calls `GrammarCompiler.constraint` for each request, and the backend enforces the result.
+The pipeline calls `GrammarCompiler.spec` for each request, which is quick. Its sandbox then calls `compile`,
+which a schema can make slow or crash, and the backend enforces the result.
 The rule for a single call comes from the format's `GrammarSyntax`.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 
@@ -24,10 +26,12 @@ from streamsvc.chat.grammar.reasoning import ReasoningDelimiters, reasoning_deli
 from streamsvc.chat.grammar.requirements import (
     ANY_OBJECT,
     AnswerSchema,
+    GrammarSpec,
     Requirements,
     no_requirements,
     requirements_of,
 )
+from streamsvc.chat.grammar.schema_checks import check_schema
 from streamsvc.chat.grammar.schema_edits import relaxations
 from streamsvc.chat.grammar.syntax import GrammarSyntax
 from streamsvc.chat.parsing.marker_table import MarkerTable
@@ -47,8 +51,8 @@ class GrammarCompiler:
         self._format = marker_table.format
         self._syntax = syntax
 
-    def constraint(self, prompt: Prompt) -> Constraint | None:
-        """None if there is nothing to enforce. Raises `RequestError` for what can't be enforced."""
+    def spec(self, prompt: Prompt) -> GrammarSpec | None:
+        """None if there is nothing to enforce."""
         request = prompt.request
         requirements = requirements_of(request)
         if requirements is None and request.thinking_budget is None:
@@ -59,27 +63,35 @@ class GrammarCompiler:
         continued = request.continue_final_message if self._syntax.messages else prompt.prefilled
         in_answer = continued and not in_reasoning
         may_reason = in_reasoning or (not in_answer and self._may_open_reasoning(prompt))
-        reasoning = self._reasoning_delimiters if may_reason else None
-        if requirements is None and reasoning is None:
+        may_reason = may_reason and self._reasoning_delimiters is not None
+        if requirements is None and not may_reason:
             return None
         if in_answer and requirements and (requirements.must_call or requirements.answer is not None):
             problem = "an answer that is continued can't be held to `tool_choice` or `response_format`"
             raise RequestError(problem, param="continue_final_message")
+        if requirements is None and self._syntax.messages:  # its messages must still be well formed
+            requirements = no_requirements(request)
+        return GrammarSpec(requirements, may_reason, in_reasoning, in_answer, request.thinking_budget)
 
+    def compile(self, spec: GrammarSpec) -> Constraint:
+        """Raises `RequestError` for what can't be enforced."""
+        requirements = spec.requirements
+        reasoning = self._reasoning_delimiters if spec.may_reason else None
         lark = LarkBuilder(self._vocabulary)
-        reasoning_rule = self._reasoning_rule(lark, reasoning, in_reasoning) if reasoning else EMPTY
+        reasoning_rule = self._reasoning_rule(lark, reasoning, spec.in_reasoning) if reasoning else EMPTY
         try:
-            if reasoning and requirements is None and not self._syntax.messages:
-                reply_rule = self._anything_but_reasoning(reasoning)
+            if requirements:
+                reply_rule = self._reply_rule(lark, requirements, spec.in_answer)
             else:
-                reply_rule = self._reply_rule(lark, requirements or no_requirements(request), in_answer)
+                assert reasoning
+                reply_rule = self._anything_but_reasoning(reasoning)
             grammar = lark.build(lark.sequence(reasoning_rule, reply_rule))
-        except Unenforceable as error:
-            raise _refusal("the request's schemas", error, "tools") from None
+        except (Unenforceable, RecursionError) as error:
+            raise _refusal("the request's schemas", error, spec.param) from None
 
         cutoff = None
-        if reasoning and request.thinking_budget is not None:
-            cutoff = reasoning.cutoff(request.thinking_budget, already_open=in_reasoning)
+        if reasoning and spec.thinking_budget is not None:
+            cutoff = reasoning.cutoff(spec.thinking_budget, already_open=spec.in_reasoning)
         schema = self._whole_output_schema(requirements) if requirements and not reasoning else None
         return Constraint(grammar, cutoff, schema)
 
@@ -143,7 +155,7 @@ class GrammarCompiler:
         return lark.choice(options)
 
     def _any_call_rule(self, lark: LarkBuilder, tools: list[Tool]) -> Rule:
-        calls = [self._call_rule(lark, self._with_enforceable_schema(tool)) for tool in tools]
+        calls = [self._call_rule(lark, tool) for tool in self._with_enforceable_schemas(tools)]
         return lark.define(lark.choice(calls))
 
     def _call_rule(self, lark: LarkBuilder, tool: Tool) -> Rule:
@@ -151,31 +163,51 @@ class GrammarCompiler:
             raise Unenforceable(f"the format {self._format.name} has no grammar for calls")
         return self._syntax.call(lark, tool)
 
+    def _with_enforceable_schemas(self, tools: list[Tool]) -> list[Tool]:
+        """Each check takes llguidance a millisecond or more, so tools are checked together, by bisection."""
+        if len(tools) == 1:
+            return [self._with_enforceable_schema(tools[0])]
+        with suppress(Unenforceable, RecursionError):
+            self._check_tools(tools)
+            return tools
+        middle = len(tools) // 2
+        return self._with_enforceable_schemas(tools[:middle]) + self._with_enforceable_schemas(tools[middle:])
+
+    def _check_tools(self, tools: list[Tool]) -> None:
+        # The schemas are checked as JSON first, so the format's rule may assume that they are valid.
+        self._check_as_json([AnswerSchema(tool.parameters, tool.strict) for tool in tools])
+        lark = LarkBuilder(self._vocabulary)
+        lark.build(lark.choice([self._call_rule(lark, tool) for tool in tools]))
+
+    def _check_as_json(self, schemas: list[AnswerSchema]) -> None:
+        for schema, _ in schemas:
+            check_schema(schema)
+        lark = LarkBuilder(self._vocabulary)
+        lark.build(lark.choice([lark.json(schema, schema, strict=strict) for schema, strict in schemas]))
+
     def _with_enforceable_schema(self, tool: Tool) -> Tool:
-        def check(trial: LarkBuilder, schema: Json) -> None:
-            # llguidance checks the schema as JSON first, so the format's rule may assume that it is valid.
-            trial.build(trial.json(schema, schema, strict=tool.strict))
-            trial.build(self._call_rule(trial, tool._replace(parameters=schema)))
+        def check(schema: Json) -> None:
+            self._check_tools([tool._replace(parameters=schema)])
 
         schemas = [tool.parameters] if tool.strict else chain(relaxations(tool.parameters), [ANY_OBJECT])
         schema = self._first_enforceable(schemas, check, f"the tool {tool.name[:100]!r}", "tools")
         return tool._replace(parameters=schema)
 
     def _answer_rule(self, lark: LarkBuilder, answer: AnswerSchema, *, indented: bool) -> Rule:
-        def check(trial: LarkBuilder, schema: Json) -> None:
-            trial.build(trial.json(schema, schema, strict=answer.strict))
+        def check(schema: Json) -> None:
+            self._check_as_json([answer._replace(schema=schema)])
 
         schemas = [answer.schema] if answer.strict else relaxations(answer.schema)
         schema = self._first_enforceable(schemas, check, "`response_format`", "response_format")
         return lark.json(schema, schema, strict=answer.strict, indented=indented)
 
     def _first_enforceable(
-        self, schemas: Iterable[Json], check: Callable[[LarkBuilder, Json], None], subject: str, param: str
+        self, schemas: Iterable[Json], check: Callable[[Json], None], subject: str, param: str
     ) -> Json:
         """The first schema that passes `check`. It gets a grammar of its own, so a refusal can name it."""
         for schema in schemas:
             try:
-                check(LarkBuilder(self._vocabulary), schema)
+                check(schema)
                 return schema
             except (Unenforceable, RecursionError) as error:
                 refusal = _refusal(subject, error, param)
@@ -195,7 +227,9 @@ class GrammarCompiler:
 
 
 def _refusal(subject: str, error: Exception, param: str) -> RequestError:
-    reason = "it refers to itself with no end" if isinstance(error, RecursionError) else str(error)
+    reason = str(error)
+    if isinstance(error, RecursionError):
+        reason = "its references are nested too deeply, or form a loop"
     problem = f"{subject} can't be enforced: {reason}"
     if "Unimplemented" in reason or "format" in reason:
         problem += "; with `strict` false, that is passed over"

@@ -11,15 +11,15 @@ llguidance has two traps:
 import json
 import re
 from collections.abc import Callable, Iterable
-from hashlib import sha256
 from itertools import pairwise
 from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from streamsvc.chat.grammar.schema_edits import rebased
+from streamsvc.chat.grammar.schema_edits import self_contained
 from streamsvc.chat.markers import Marker
 from streamsvc.chat.vocabulary import Vocabulary
+from streamsvc.protocol.grammar_limits import parser_limits
 from streamsvc.protocol.request import Json
 
 # Whitespace in JSON is bounded, because a model that dislikes every other option would write it for ever.
@@ -31,10 +31,6 @@ _ERROR = re.compile(
     r"(?:at \S+ )?(?:failed to compile JSON schema: )?(?P<reason>.*?)(?:\n +\d+ \||\Z)", re.DOTALL
 )
 _MAX_ERROR_CHARS = 300
-
-# Validation is cached by the grammar's hash, since an agent sends the same tools every turn.
-_validation_errors: dict[bytes, str] = {}
-_MAX_CACHED_VALIDATIONS = 4096
 
 
 class Unenforceable(Exception):
@@ -112,9 +108,7 @@ class LarkBuilder:
     def json(self, schema: Json, root: Json, *, strict: bool, indented: bool = False) -> Rule:
         """JSON that fits `schema`, whose references are relative to `root`."""
         if schema is not root:
-            moved = rebased(schema, "#/$defs/root")
-            if moved != schema:  # it has references, so it must carry their targets
-                schema = moved | {"$defs": {"root": rebased(root, "#/$defs/root")}}
+            schema = self_contained(schema, root)
         whitespace = _INDENTED if indented else _ONE_LINE
         options = whitespace | {"lenient": not strict, "coerce_one_of": not strict}
         source = f"%json {json.dumps(schema | {'x-guidance': options})}"
@@ -124,7 +118,7 @@ class LarkBuilder:
         """The grammar's text. Raises `Unenforceable` if llguidance rejects it."""
         # llguidance tokenizes text that it forces, which would turn a spelled control token into a real one.
         grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._definitions])
-        if error := _cached_validation_error(grammar):
+        if error := _validation_error(grammar):
             raise Unenforceable(error)
         return grammar
 
@@ -158,20 +152,9 @@ def any_tokens(vocabulary_size: int, excluded: Iterable[int]) -> Rule:
     return Rule(f"(<[{','.join(ranges)}]>*)")
 
 
-def _cached_validation_error(grammar: str) -> str:
-    key = sha256(grammar.encode()).digest()
-    error = _validation_errors.get(key)
-    if error is None:
-        error = _validation_error(grammar)
-        if len(_validation_errors) >= _MAX_CACHED_VALIDATIONS:
-            _validation_errors.clear()
-        _validation_errors[key] = error
-    return error
-
-
 def _validation_error(grammar: str) -> str:
     """Why llguidance rejects the grammar, on one line. Empty if it accepts it."""
-    found = _ERROR.match(LLMatcher.validate_grammar(grammar))
+    found = _ERROR.match(LLMatcher.validate_grammar(grammar, limits=parser_limits(grammar)))
     error = " ".join(found["reason"].split())[:_MAX_ERROR_CHARS] if found else ""
     if "coerce_one_of" in error:  # it suggests an option that a client can't set
         return "the branches of a `oneOf` may overlap: use `anyOf`"

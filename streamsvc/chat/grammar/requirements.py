@@ -28,6 +28,22 @@ class Requirements(NamedTuple):
     answer: AnswerSchema | None  # None for free text
 
 
+class GrammarSpec(NamedTuple):
+    """All that a turn's grammar depends on, besides the model. It has no text from the conversation."""
+
+    requirements: Requirements | None  # None if anything may follow the reasoning
+    may_reason: bool
+    in_reasoning: bool  # the prompt ends inside the reasoning
+    in_answer: bool  # the prompt ends inside an answer, which the model continues
+    thinking_budget: int | None
+
+    @property
+    def param(self) -> str:
+        """The field to name in a refusal of the whole grammar."""
+        has_only_answer = self.requirements and self.requirements.answer and not self.requirements.tools
+        return "response_format" if has_only_answer else "tools"
+
+
 def requirements_of(request: Request) -> Requirements | None:
     """None if the request leaves the model free."""
     declared = {tool["function"]["name"]: tool["function"] for tool in request.tools}
@@ -40,7 +56,7 @@ def requirements_of(request: Request) -> Requirements | None:
             must_call = True
             parallel_calls = False
         case AllowedTools(allowed):
-            names = [tool.function.name for tool in allowed.tools]
+            names = list(dict.fromkeys(tool.function.name for tool in allowed.tools))
             must_call = allowed.mode == "required"
         case "none":
             names = []
@@ -84,8 +100,8 @@ def _lists_every_key(schema: Json) -> bool:
     required = schema.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
         return False
-    keys = list(properties)  # a list, since a malformed `required` may have items that can't be hashed
-    return all(key in keys for key in required) and _OPEN_ENDED_KEYWORDS.isdisjoint(schema)
+    lists_required = all(isinstance(key, str) and key in properties for key in required)
+    return lists_required and _OPEN_ENDED_KEYWORDS.isdisjoint(schema)
 
 
 def _answer_schema(request: Request) -> AnswerSchema | None:

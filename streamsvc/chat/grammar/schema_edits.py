@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from streamsvc.chat.grammar.schema_types import NUMERIC_KEYWORDS, is_local_reference
+from streamsvc.chat.grammar.schema_types import NUMERIC_KEYWORDS, resolve_reference
 from streamsvc.protocol.request import Json
 
 _DATA_KEYWORDS = ("enum", "const", "default", "examples")  # their values are not schemas
+_ANNOTATIONS = ("description", "title", "default", "examples", "$comment")
 _MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # they map names to schemas
 
 # These values constrain nothing. They are common in generated schemas, and llguidance rejects them.
@@ -23,7 +24,11 @@ def normalised(schema: Json) -> Json:
     def edit(node: Json) -> Json:
         if node.get("nullable") is True and isinstance(node.get("type"), str):
             node["type"] = [node["type"], "null"]
-        return {key: value for key, value in node.items() if value not in _NO_OP_VALUES.get(key, ())}
+        return {
+            key: value
+            for key, value in node.items()
+            if key not in _ANNOTATIONS and value not in _NO_OP_VALUES.get(key, ())
+        }
 
     return _edit_recursively(schema, edit)
 
@@ -35,15 +40,28 @@ def relaxations(schema: Json) -> Iterator[Json]:
     yield _without(schema, "pattern", *NUMERIC_KEYWORDS)
 
 
-def rebased(schema: Json, new_root: str) -> Json:
-    """The schema with `new_root` in place of the `#` in each reference."""
+def self_contained(schema: Json, root: Json) -> Json:
+    """A part of `root`, with a copy of each schema that it refers to, and nothing else of `root`."""
+    new_names: dict[str, str] = {}  # by reference
+    pending: list[tuple[str, Any]] = []
 
-    def edit(node: Json) -> Json:
-        if is_local_reference(node.get("$ref")):
-            node["$ref"] = new_root + node["$ref"].removeprefix("#")
+    def redirect(node: Json) -> Json:
+        node.pop("$id", None)  # it would change what the references inside it are relative to
+        target = resolve_reference(node, root)
+        if target is not None:
+            reference = node["$ref"]
+            if reference not in new_names:
+                new_names[reference] = f"streamsvc-{len(new_names)}"
+                pending.append((new_names[reference], target))
+            node["$ref"] = f"#/$defs/{new_names[reference]}"
         return node
 
-    return _edit_recursively(_without(schema, "$id"), edit)
+    result = _edit_recursively(schema, redirect)
+    definitions = {}
+    while pending:
+        name, target = pending.pop()
+        definitions[name] = _edit_recursively(target, redirect) if isinstance(target, dict) else target
+    return result | {"$defs": definitions} if definitions else result
 
 
 def _without(schema: Json, *keywords: str) -> Json:

@@ -53,7 +53,7 @@ def object_members(variant: Json) -> list[Member]:
     for keyword in _UNSUPPORTED_OBJECT_KEYWORDS:
         if keyword in variant:
             raise Unenforceable(f"`{keyword}` can't be enforced in this model's syntax")
-    required = variant.get("required", ())
+    required = dict.fromkeys(variant.get("required", ()))  # an ordered set
     additional = variant.get("additionalProperties", True)
     properties = variant.get("properties", {})
     properties = properties | {key: additional for key in required if key not in properties}

@@ -10,6 +10,7 @@ be reused, and a page added to the prefix cache, as soon as the last step that t
 """
 
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -118,10 +119,13 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
 
-    def schedule(self, paced_budget: int | None = None) -> Plan:
-        """Plan the next step. If it has decodes, `paced_budget` lowers its token budget for their sake."""
+    def schedule(self, paced_budget: int | None = None, paused: Container[int] = ()) -> Plan:
+        """Plan the next step. If it has decodes, `paced_budget` lowers its token budget for their sake.
+
+        The jobs in `paused` keep their pages, and don't decode in this step.
+        """
         plan = Plan()
-        self._schedule_decodes(plan)
+        self._schedule_decodes(plan, paused)
         prefill_budget = self._token_budget - len(plan.decodes)
         if paced_budget and plan.decodes:
             paced_prefill_budget = max(paced_budget - len(plan.decodes), MIN_PREFILL_TOKENS)
@@ -147,11 +151,11 @@ class Scheduler:
             outputs[sequence.id] = Output([token], finish, sequence.cached_tokens)
         return outputs
 
-    def _schedule_decodes(self, plan: Plan) -> None:
+    def _schedule_decodes(self, plan: Plan, paused: Container[int]) -> None:
         # Preemption shortens the list during this loop. That is safe, since it only removes from the end.
         for sequence in self._running:
             needs_token = sequence.decoding and sequence.tokens_in_flight < sequence.tokens_left
-            if needs_token and self._reserve_next_slot(sequence):
+            if needs_token and sequence.id not in paused and self._reserve_next_slot(sequence):
                 plan.decodes.append(self._advance(sequence, 1, plan))
 
     def _schedule_chunks(self, plan: Plan, budget: int) -> None:

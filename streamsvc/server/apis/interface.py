@@ -13,12 +13,12 @@ from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import Frame
 from streamsvc.protocol.request import Json
-from streamsvc.protocol.text import decode_json
 from streamsvc.server.apis import openai_shapes
 from streamsvc.server.request_trace import RequestTrace
 from streamsvc.server.state import ServerState
-from streamsvc.server.transport import sse
+from streamsvc.server.transport import decoding, sse
 from streamsvc.server.transport.http import RequestHead, Response
+from streamsvc.server.transport.request_memory import Reservation
 from streamsvc.server.transport.websocket import WebSocket
 from streamsvc.server.turn_store import TurnStore
 
@@ -35,16 +35,19 @@ class RequestContext(NamedTuple):
 class HttpRequest(NamedTuple):
     head: RequestHead
     body: bytes
+    memory: Reservation
     context: RequestContext
 
     @property
     def last_segment(self) -> str:
         return self.head.path.rpartition("/")[2]
 
-    def json(self) -> Any:
+    async def json(self) -> Any:
         """The decoded body. A server that is still loading says so first, whatever the body is."""
         self.context.server.ready_pipeline()
-        return decode_json(self.body)
+        value, size = await decoding.from_json(self.body)
+        self.memory.resize(size)
+        return value
 
 
 class Translation(ABC, Generic[Event]):
@@ -81,7 +84,7 @@ class Translation(ABC, Generic[Event]):
 
     @classmethod
     async def serve_post(cls, request: HttpRequest) -> Response:
-        translation = await cls.accept(request.context, request.json())
+        translation = await cls.accept(request.context, await request.json())
         return await translation.respond()
 
     async def stream(

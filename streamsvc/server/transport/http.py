@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from streamsvc.protocol.errors import RequestError
+from streamsvc.server.transport.request_memory import RequestMemory, Reservation
 
 # Writes to the client without waiting, and returns whether its socket has room for more.
 WriteNow = Callable[[bytes], bool]
@@ -46,13 +47,16 @@ class ConnectionCount:
 
 
 class HttpHandler(Protocol):
+    request_memory: RequestMemory
+
     def admit(self, head: RequestHead) -> Handling:
         """Raises `RequestError` to refuse a request before its body is read."""
 
     def refuse(self, head: RequestHead, error: RequestError) -> Response:
         """The response to a request that was not admitted, or could not be read."""
 
-    async def respond(self, head: RequestHead, body: bytes) -> Response: ...
+    async def respond(self, head: RequestHead, body: bytes, memory: Reservation) -> Response:
+        """`memory` covers the body, and is released once the response has been sent."""
 
     def common_headers(self, head: RequestHead) -> dict[str, str]:
         """Headers for any response to this request, an error too."""

@@ -13,6 +13,7 @@ import h11
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
 from streamsvc.server.transport.http import Handling, HttpHandler, RequestHead, Response, StreamedBody
+from streamsvc.server.transport.request_memory import Reservation
 
 KEEP_ALIVE_SECONDS = 10.0  # well under the idle limits of proxies and clients
 _OVER_LIMIT_SECONDS = 2.0  # a connection over the limit has this long to send a request, and get its 503
@@ -76,7 +77,8 @@ class HttpConnection(asyncio.Protocol):
     async def _serve(self) -> None:
         try:
             while isinstance(request := await self._next_request(), h11.Request):
-                await self._handle(request)
+                with Reservation(self._handler.request_memory) as memory:
+                    await self._handle(request, memory)
                 if self._upgraded or self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     return
                 self._http.start_next_cycle()
@@ -90,7 +92,7 @@ class HttpConnection(asyncio.Protocol):
             if not self._upgraded:
                 self._transport.close()
 
-    async def _handle(self, request: h11.Request) -> None:
+    async def _handle(self, request: h11.Request, memory: Reservation) -> None:
         head = self._head_of(request)
         close_after = self._over_limit
         try:
@@ -99,15 +101,16 @@ class HttpConnection(asyncio.Protocol):
             if handling is Handling.WEBSOCKET:
                 self._upgrade(request, head)
                 return
-            body = await self._read_body(head)
+            body = await self._read_body(head, memory)
         except RequestError as error:
+            memory.release()
             response = self._handler.refuse(head, error)
             if self._http.they_are_waiting_for_100_continue or error.status == HTTPStatus.REQUEST_TIMEOUT:
                 close_after = True
         else:
             self._in_long_request = handling is Handling.LONG
             self._transport.resume_reading()  # to learn at once if the client hangs up
-            response = await self._handler.respond(head, body)
+            response = await self._handler.respond(head, body, memory)
 
         body_will_come = not self._http.they_are_waiting_for_100_continue
         headers = self._handler.common_headers(head)
@@ -140,7 +143,7 @@ class HttpConnection(asyncio.Protocol):
         path = unquote(request.target.decode().partition("?")[0]).rstrip("/") or "/"
         return RequestHead(request.method.decode(), path, headers, _new_request_id(), self._over_limit)
 
-    async def _read_body(self, head: RequestHead) -> bytes:
+    async def _read_body(self, head: RequestHead, memory: Reservation) -> bytes:
         _check_body_size(int(head.headers.get("content-length", 0)))
         if self._http.they_are_waiting_for_100_continue:
             self._write(h11.InformationalResponse(status_code=100, headers=[]))
@@ -148,6 +151,7 @@ class HttpConnection(asyncio.Protocol):
         while isinstance(event := await self._next_event(), h11.Data):
             body += event.data
             _check_body_size(len(body))
+            memory.resize(len(body))
         return bytes(body)
 
     async def _next_request(self) -> object:

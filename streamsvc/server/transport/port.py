@@ -18,7 +18,10 @@ from streamsvc.protocol.errors import LoadError
 from streamsvc.protocol.frames import JSON, MSGPACK
 from streamsvc.server.transport.http import ConnectionCount, HttpHandler, RequestHead
 from streamsvc.server.transport.http_connection import HttpConnection
+from streamsvc.server.transport.request_memory import Reservation
+from streamsvc.server.transport.tls import TlsHandshakes
 from streamsvc.server.transport.websocket import WebSocket
+from streamsvc.server.transport.websocket_connection import MeteredConnection
 
 _CLOSE_SECONDS = 2
 _UNSENT_BYTES = 2**16
@@ -35,19 +38,29 @@ class PortHandler(HttpHandler, Protocol):
     async def serve_websocket(self, head: RequestHead, socket: WebSocket) -> None: ...
 
 
-class _Connection(ServerConnection):
-    """The websockets library's connection, which lends its transport to an `HttpConnection` at first."""
+class _Connection(MeteredConnection):
+    """A WebSocket connection, which lends its transport to an `HttpConnection` at first."""
 
     upgrade_head: RequestHead
 
     def __init__(
-        self, app: PortHandler, http_transports: set[asyncio.BaseTransport], *args: Any, **kwargs: Any
+        self,
+        app: PortHandler,
+        http_transports: set[asyncio.BaseTransport],
+        handshakes: TlsHandshakes | None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        self.buffered = Reservation(app.request_memory)
         self._app = app
         self._http_transports = http_transports
+        self._handshakes = handshakes
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if self._handshakes and not transport.get_extra_info("sslcontext"):
+            self._handshakes.start(cast(asyncio.Transport, transport), self)  # which leads back here
+            return
         count = self._app.connections
         count.open += 1
         self._http_transports.add(transport)
@@ -82,17 +95,20 @@ async def listen(
 ) -> AsyncIterator[int]:
     """Serve `app`, and yield the port, which the system picks if `port` is 0."""
     http_transports: set[asyncio.BaseTransport] = set()  # the library closes only WebSockets
+    handshakes = TlsHandshakes(tls) if tls else None
 
     async def serve_websocket(connection: ServerConnection) -> None:
-        await app.serve_websocket(cast(_Connection, connection).upgrade_head, WebSocket(connection))
+        assert isinstance(connection, _Connection)
+        await app.serve_websocket(connection.upgrade_head, WebSocket(connection, app.request_memory))
 
     try:
         server = await serve(
             serve_websocket,
             host,
             port,
-            ssl=tls,
-            create_connection=cast(type[ServerConnection], partial(_Connection, app, http_transports)),
+            create_connection=cast(
+                type[ServerConnection], partial(_Connection, app, http_transports, handshakes)
+            ),
             select_subprotocol=_select_subprotocol,
             compression=None,
             max_size=limits.REQUEST_BYTES,
@@ -116,23 +132,12 @@ async def listen(
         yield bound_port
     finally:
         server.close()  # WebSockets get the close code 1001
+        if handshakes:
+            handshakes.close()
         for transport in list(http_transports):
             transport.close()
         with suppress(TimeoutError):  # a stalled reader never takes its last bytes
             await asyncio.wait_for(server.wait_closed(), _CLOSE_SECONDS)
-
-
-def tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
-    if certificate is None:
-        if key:
-            raise LoadError("--tls-key needs --tls-cert")
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key, password="")  # never ask for one on the terminal
-    except OSError as error:
-        raise LoadError(f"can't use --tls-cert and --tls-key, which are plain PEM files: {error}") from None
-    return context
 
 
 def _select_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:

@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 
-from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import MSGPACK
 from streamsvc.protocol.request import Json
-from streamsvc.protocol.text import decode_json
+from streamsvc.server.transport import decoding
+from streamsvc.server.transport.request_memory import RequestMemory, Reservation
+from streamsvc.server.transport.websocket_connection import MeteredConnection
 
 # The first byte of an unfragmented message: the FIN bit and the opcode.
 _TEXT_MESSAGE = 0x81
@@ -22,19 +22,25 @@ _BINARY_MESSAGE = 0x82
 
 
 class WebSocket:
-    def __init__(self, connection: ServerConnection) -> None:
+    def __init__(self, connection: MeteredConnection, memory: RequestMemory) -> None:
         self._connection = connection
         self._uses_msgpack = connection.subprotocol == MSGPACK
         self._encoder = msgspec.msgpack.Encoder() if self._uses_msgpack else msgspec.json.Encoder()
         self._first_byte = _BINARY_MESSAGE if self._uses_msgpack else _TEXT_MESSAGE
         self._tasks: set[asyncio.Task[None]] = set()
+        self._message_memory = Reservation(memory)  # for the message that is being handled
+        self._decoded_size = 0
 
     async def serve(self, handle: Callable[[str | bytes], Awaitable[None]]) -> None:
         """Pass each message to `handle`. When the connection ends, cancel its tasks, and so their jobs."""
         try:
             with suppress(ConnectionClosed):
                 async for message in self._connection:
-                    await handle(message)
+                    self._connection.message_taken()
+                    with self._message_memory:
+                        self._message_memory.record(len(message))
+                        await handle(message)
+                    del message  # or an idle connection would keep its last one
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -43,21 +49,22 @@ class WebSocket:
     def task_count(self) -> int:
         return len(self._tasks)
 
-    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+    def start_task(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run the request that was last decoded. Raises `RequestError` if there is no memory for it."""
+        self._message_memory.resize(self._decoded_size)
+        memory = self._message_memory.hand_over()
+        task = asyncio.create_task(work())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: memory.release())
 
-    def decode(self, message: str | bytes) -> Json:
+    async def decode(self, message: str | bytes) -> Json:
         if self._uses_msgpack and isinstance(message, bytes):
-            try:
-                value = msgspec.msgpack.decode(message)
-            except (ValueError, RecursionError) as error:
-                raise invalid_frame(f"invalid MessagePack: {error}") from None
+            value, self._decoded_size = await decoding.from_msgpack(message)
         else:
-            value = decode_json(message)
+            value, self._decoded_size = await decoding.from_json(message)
         if not isinstance(value, dict):
-            raise invalid_frame("a frame must be an object")
+            raise decoding.invalid_frame("a frame must be an object")
         return value
 
     def encode(self, values: Iterable[object]) -> bytes:
@@ -90,7 +97,3 @@ def _with_header(first_byte: int, payload: bytes) -> bytes:
     if size < 2**16:
         return struct.pack("!BBH", first_byte, 126, size) + payload
     return struct.pack("!BBQ", first_byte, 127, size) + payload
-
-
-def invalid_frame(problem: str) -> RequestError:
-    return RequestError(problem, code="invalid_frame")

@@ -71,14 +71,14 @@ def test_a_cutoff_forces_its_tokens(runner, overlap):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_grammar_that_fails_ends_only_its_own_job(runner, overlap):
     jobs = [seeded_job(0, "nonsense"), seeded_job(1, '"ok"')]
-    errors, outputs = run_with_grammars(runner, jobs, overlap=overlap)
-    assert "nonsense" in "".join(errors)
+    (failure,), outputs = run_with_grammars(runner, jobs, overlap=overlap)
+    assert "nonsense" in failure.grammar_error
     assert tokens_of(outputs) == [*b"ok", STOP]
 
 
 def test_a_job_may_be_removed_while_it_compiles(runner):
     engine = engine_over(runner)
-    engine.tokenizer = TOKENIZER
+    engine.constraints.tokenizer = TOKENIZER
     engine.add(0, seeded_job(0, '"ok"'))
     engine.remove(0)
     assert not engine.busy

@@ -11,9 +11,9 @@ from streamsvc.server.transport.http import Response, json_response
 async def start(request: HttpRequest) -> Response:
     # The id is all that a reader needs, since an `EventSource` can't send a key. So it is a secret.
     id = f"stream_{secrets.token_urlsafe(24)}"
-    translation = await FramesTranslation.accept(request.context, request.json(), id)
+    translation = await FramesTranslation.accept(request.context, await request.json(), id)
     batches = translation.stream(lambda frames: [translation.to_sse(frame) for frame in frames])
-    request.context.server.streams.start(translation.generation, batches)
+    request.context.server.streams.start(translation.generation, batches, request.memory)
     return json_response({"id": id, "url": f"/v1/streams/{id}"})
 
 
@@ -26,5 +26,5 @@ async def read(request: HttpRequest) -> Response:
 
 
 async def cancel(request: HttpRequest) -> Response:
-    request.context.server.streams.find(request.last_segment).generation.cancel()
+    request.context.server.streams.find(request.last_segment).cancel()
     return Response(204)

@@ -2,6 +2,7 @@
 
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
 from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol import limits
@@ -11,7 +12,8 @@ from streamsvc.protocol.request import Json
 from streamsvc.protocol.text import well_formed
 from streamsvc.server.apis.frames.translation import FramesTranslation
 from streamsvc.server.apis.interface import WebSocketContext, WebSocketSession
-from streamsvc.server.transport.websocket import WebSocket, invalid_frame
+from streamsvc.server.transport.decoding import invalid_frame
+from streamsvc.server.transport.websocket import WebSocket
 
 
 @dataclass
@@ -30,7 +32,7 @@ class FramesSession(WebSocketSession):
     async def handle(self, message: str | bytes) -> None:
         id = None
         try:
-            frame = self.socket.decode(message)
+            frame = await self.socket.decode(message)
             id = _take_id(frame)
             kind = frame.pop("type", None)
             if kind not in ("generate", "cancel"):
@@ -56,8 +58,8 @@ class FramesSession(WebSocketSession):
         limit = limits.REQUESTS_A_CONNECTION
         if len(self._open) >= limit or self.socket.task_count >= 2 * limit:
             raise RequestError(f"a connection takes {limit:,} requests at once", code="too_many_requests")
+        self.socket.start_task(partial(self._run, id, body))
         self._open[id] = _OpenRequest()
-        self.socket.start_task(self._run(id, body))
 
     def _cancel(self, id: str) -> None:
         request = self._open.get(id)

@@ -17,7 +17,8 @@ from streamsvc.protocol.text import well_formed
 from streamsvc.server.apis.interface import WebSocketContext, WebSocketSession
 from streamsvc.server.apis.openai_shapes import error_body
 from streamsvc.server.apis.responses.translation import ResponsesTranslation
-from streamsvc.server.transport.websocket import WebSocket, invalid_frame
+from streamsvc.server.transport.decoding import invalid_frame
+from streamsvc.server.transport.websocket import WebSocket
 
 _LANE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,256}")
 
@@ -40,7 +41,7 @@ class ResponsesSession(WebSocketSession):
     async def handle(self, message: str | bytes) -> None:
         lane_name = None
         try:
-            event = self.socket.decode(message)
+            event = await self.socket.decode(message)
             lane_name = _take_lane_name(event)
             match event.pop("type", None):
                 case "response.create":
@@ -65,7 +66,7 @@ class ResponsesSession(WebSocketSession):
             problem = f"a connection takes {limits.OPEN_RESPONSES} responses at once, waiting ones included"
             raise RequestError(problem, code="too_many_requests", status=429)
         lane = self._lanes.setdefault(lane_name, _Lane(lane_name))
-        self.socket.start_task(self._run(body, lane))
+        self.socket.start_task(partial(self._run, body, lane))
 
     async def _run(self, body: Json, lane: _Lane) -> None:
         async with lane.lock, self._running_limit:

@@ -1,0 +1,82 @@
+"""Refuses the schemas that llguidance would compile, and then fail to follow in the middle of a reply.
+
+The compiler runs this on each schema first. Nothing has validated the schema yet, so what is malformed is
+skipped here, and left for llguidance to name.
+"""
+
+from typing import Any
+
+from streamsvc.chat.grammar.lark import Unenforceable
+from streamsvc.chat.grammar.schema_types import as_list, resolve_reference
+from streamsvc.protocol import limits
+from streamsvc.protocol.request import Json
+
+_UNION_KEYWORDS = ("anyOf", "oneOf")
+_SUBSCHEMA_KEYWORDS = ("allOf", *_UNION_KEYWORDS, "items", "prefixItems", "additionalProperties")
+
+
+def check_schema(root: Json) -> None:
+    schemas = _used_schemas(root)
+    for schema in schemas:
+        _check_optional_count(schema)
+    _check_values_can_end(schemas, root)
+
+
+def _used_schemas(root: Json) -> list[Json]:
+    """The root, and each schema that it contains or refers to. Unused definitions are left out."""
+    found: dict[int, Json] = {}  # by identity, since references may form a cycle
+    pending: list[Any] = [root]
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        pending.append(resolve_reference(schema, root))
+        pending += _properties(schema).values()
+        for keyword in _SUBSCHEMA_KEYWORDS:
+            pending += as_list(schema.get(keyword))
+    return list(found.values())
+
+
+def _check_optional_count(schema: Json) -> None:
+    """Any optional property may come next, so compiling an object takes time quadratic in their number."""
+    count = len(_properties(schema).keys() - _required_keys(schema))
+    limit = limits.MAX_OPTIONAL_PROPERTIES
+    if count > limit:
+        raise Unenforceable(f"an object has {count:,} optional properties, and the limit is {limit:,}")
+
+
+def _check_values_can_end(schemas: list[Json], root: Json) -> None:
+    """Each pass strikes out the schemas that have a finite value. Any that remain need each other."""
+    endless = {id(schema): schema for schema in reversed(schemas)}  # inner ones first, to save passes
+    while endless:
+        count_before = len(endless)
+        for schema in list(endless.values()):
+            needs = _needed_values(schema, root)
+            if all(any(id(option) not in endless for option in options) for options in needs):
+                del endless[id(schema)]
+        if len(endless) == count_before:
+            raise Unenforceable("it refers to itself with no end")
+
+
+def _needed_values(schema: Json, root: Json) -> list[list[Any]]:
+    """Lists of schemas. A value for `schema` needs a value for one schema of each list."""
+    always = [resolve_reference(schema, root), *as_list(schema.get("allOf"))]
+    types = as_list(schema.get("type"))
+    if types == ["object"]:
+        properties = _properties(schema)
+        always += [properties.get(key, schema.get("additionalProperties")) for key in _required_keys(schema)]
+    elif types == ["array"] and isinstance(min_items := schema.get("minItems"), int):
+        items = as_list(schema.get("prefixItems")) + as_list(schema.get("items"))
+        always += items[:min_items]
+    unions = [as_list(schema[keyword]) for keyword in _UNION_KEYWORDS if schema.get(keyword)]
+    return [[one] for one in always] + unions
+
+
+def _properties(schema: Json) -> Json:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _required_keys(schema: Json) -> set[str]:
+    return {key for key in as_list(schema.get("required")) if isinstance(key, str)}

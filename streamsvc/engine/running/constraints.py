@@ -1,0 +1,144 @@
+"""Follows the grammars of the engine's constrained jobs, so that no job's grammar holds up another job.
+
+Grammars compile in threads, and a job reaches the scheduler once its own is ready. A mask is usually
+computed in the engine's loop, since that is quicker than passing it to a thread. A job whose masks are slow
+has them computed in a thread instead, and sits out the steps until each is ready.
+"""
+
+import math
+import time
+from concurrent import futures
+from itertools import islice
+
+from llguidance import LLTokenizer
+
+from streamsvc.backends.interface import Job
+from streamsvc.backends.matcher import GrammarMatcher
+from streamsvc.heap import release_free_memory_soon
+
+# A job's masks count as slow while their CPU time is over an allowance, which grows with each token.
+_FIRST_ALLOWANCE_SECONDS = 0.05
+_ALLOWANCE_SECONDS_PER_TOKEN = 0.005
+
+_MAX_COSTLY_JOBS = 8  # that have a matcher at one time. Each may take hundreds of megabytes.
+_COMPILER_THREADS = 4
+_IDLE_WAIT_SECONDS = 0.005
+
+
+class _JobMasks:
+    """Gives one job's masks in turn: call `take`, and then `advance` with the token that was sampled."""
+
+    def __init__(self, tokenizer: LLTokenizer, job: Job) -> None:
+        assert job.constraint
+        self.job = job
+        self.in_thread: futures.Future[bytes] | None = None  # the next mask
+        self._tokenizer = tokenizer
+        self._constraint = job.constraint
+        self._matcher: GrammarMatcher | None = None  # compiled for the first mask
+        self._last_token: int | None = None
+        self._allowance = -math.inf if job.constraint.is_costly else _FIRST_ALLOWANCE_SECONDS
+
+    @property
+    def is_slow(self) -> bool:
+        return self._allowance < 0
+
+    @property
+    def would_block(self) -> bool:
+        """Whether `take` would hold up the engine's loop."""
+        return not self.in_thread.done() if self.in_thread else self.is_slow
+
+    def compute_in(self, threads: futures.Executor) -> None:
+        self.in_thread = threads.submit(self._compute)
+
+    def take(self) -> bytes:
+        in_thread = self.in_thread
+        self.in_thread = None
+        return in_thread.result() if in_thread else self._compute()
+
+    def advance(self, token: int) -> None:
+        self._last_token = token
+        self._allowance += _ALLOWANCE_SECONDS_PER_TOKEN
+
+    def _compute(self) -> bytes:
+        if self._matcher is None:
+            self._matcher = GrammarMatcher(self._tokenizer, self._constraint)
+        started = time.thread_time()
+        if self._last_token is not None:
+            self._matcher.advance(self._last_token)
+        mask = self._matcher.mask()
+        self._allowance -= time.thread_time() - started
+        return mask
+
+
+class _Lane:
+    """Jobs of one cost, in their order of arrival. Only the first `capacity` of them have a matcher."""
+
+    def __init__(self, capacity: int, threads: int) -> None:
+        self.capacity = capacity
+        self.threads = futures.ThreadPoolExecutor(threads, thread_name_prefix="grammar")
+        self.waiting: dict[int, _JobMasks] = {}
+        self.started: set[int] = set()
+
+
+class Constraints:
+    tokenizer: LLTokenizer  # must be set before a job is added
+
+    def __init__(self, max_running: int) -> None:
+        self._ordinary = _Lane(capacity=2 * max_running, threads=_COMPILER_THREADS)
+        self._costly = _Lane(capacity=_MAX_COSTLY_JOBS, threads=2 * _MAX_COSTLY_JOBS)
+        self._compiling: dict[int, _JobMasks] = {}
+        self._scheduled: dict[int, _JobMasks] = {}
+
+    def __len__(self) -> int:
+        waiting = len(self._ordinary.waiting) + len(self._costly.waiting)
+        return waiting + len(self._compiling) + len(self._scheduled)
+
+    def add(self, id: int, job: Job) -> None:
+        assert job.constraint
+        lane = self._costly if job.constraint.is_costly else self._ordinary
+        lane.waiting[id] = _JobMasks(self.tokenizer, job)
+
+    def remove(self, id: int) -> None:
+        if id in self._costly.started:
+            release_free_memory_soon()
+        for lane in (self._ordinary, self._costly):
+            lane.waiting.pop(id, None)
+            lane.started.discard(id)
+        masks = self._compiling.pop(id, None) or self._scheduled.pop(id, None)
+        if masks and masks.in_thread:
+            masks.in_thread.cancel()
+
+    def take_compiled(self) -> dict[int, Job]:
+        """The jobs that have become ready for the scheduler."""
+        self._start_compiling(self._ordinary)
+        self._start_compiling(self._costly)
+        ready = [id for id, masks in self._compiling.items() if not masks.would_block]
+        for id in ready:
+            self._scheduled[id] = self._compiling.pop(id)
+        return {id: self._scheduled[id].job for id in ready}
+
+    def blocked(self) -> set[int]:
+        """The jobs that must sit out the next step."""
+        return {id for id, masks in self._scheduled.items() if masks.would_block}
+
+    def wait_briefly(self) -> None:
+        """For an engine with nothing else to do. It returns early if some job's next mask becomes ready."""
+        jobs = [*self._compiling.values(), *self._scheduled.values()]
+        pending = [masks.in_thread for masks in jobs if masks.in_thread]
+        futures.wait(pending, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+
+    def mask(self, id: int) -> bytes | None:
+        """None if the job has no grammar. Raises `GrammarError` if its grammar has failed."""
+        return self._scheduled[id].take() if id in self._scheduled else None
+
+    def advance(self, id: int, token: int) -> None:
+        if masks := self._scheduled.get(id):
+            masks.advance(token)
+            if masks.is_slow:
+                masks.compute_in(self._costly.threads)
+
+    def _start_compiling(self, lane: _Lane) -> None:
+        for id in list(islice(lane.waiting, lane.capacity - len(lane.started))):
+            self._compiling[id] = lane.waiting.pop(id)
+            self._compiling[id].compute_in(lane.threads)
+            lane.started.add(id)
