@@ -9,6 +9,7 @@ from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json, Request
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow float32 logits
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 _SAMPLING_FIELDS = (
     "temperature",
     "top_k",
@@ -57,5 +58,8 @@ def _sampling(request: Request, defaults: Json, vocab_size: int) -> Sampling:
         settings["temperature"] = 0.0
     if not 0 < settings.get("top_k", 0) < vocab_size:
         settings["top_k"] = 0
-    seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-    return Sampling(**settings, logit_bias=request.logit_bias, seed=seed, seeded=request.seed is not None)
+    if request.seed is None or request.seed == _RANDOM_SEED:
+        settings |= {"seed": secrets.randbits(63), "seeded": False}
+    else:
+        settings |= {"seed": request.seed % 2**63, "seeded": True}
+    return Sampling(**settings, logit_bias=request.logit_bias)

@@ -113,10 +113,10 @@ async def test_the_window():
 
 async def test_sampling_defaults_give_way_to_the_request():
     async with serving(defaults={"temperature": 0.6, "top_k": 20}) as server, Client(server.url) as client:
-        await client.chat(HELLO, top_p=0.5, seed=-1)
+        await client.chat(HELLO, top_p=0.5, seed=-2)
         await client.chat(HELLO, temperature=0, top_k=0, seed=2**64 + 3, ignore_eos=True)
     first, second = server.backend.jobs
-    assert first.sampling == Sampling(temperature=0.6, top_k=20, top_p=0.5, seed=2**63 - 1, seeded=True)
+    assert first.sampling == Sampling(temperature=0.6, top_k=20, top_p=0.5, seed=2**63 - 2, seeded=True)
     assert (second.sampling, second.stop_ids) == (Sampling(seed=3, seeded=True), set())
 
 
