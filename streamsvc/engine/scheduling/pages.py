@@ -47,6 +47,9 @@ class PagePool:
         usable_pages = len(self._ref_counts) - 1  # all but the spare one
         return 1 - self.available / usable_pages
 
+    def is_cached(self, page_hash: bytes) -> bool:
+        return page_hash in self._page_by_hash
+
     def find_prefix(self, page_hashes: list[bytes]) -> list[int]:
         """The pages of the longest prefix that is in the prefix cache."""
         pages = []

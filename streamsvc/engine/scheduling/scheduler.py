@@ -20,6 +20,13 @@ from streamsvc.engine.scheduling.pages import PagePool, hash_page, hash_salt
 from streamsvc_kernels.constants import PAGE_SIZE
 
 
+class _Shortage(NamedTuple):
+    """What the scheduler found when it last had too few pages for a waiting sequence."""
+
+    needed_pages: int  # how many of the available pages it would take
+    first_uncached_hash: bytes | None  # if a running sequence computes this page, it may need fewer
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """A job, and how far it has got."""
@@ -29,7 +36,9 @@ class Sequence:
     tokens: list[int]  # the prompt, and then every generated token that has been applied
     tokens_in_flight: int = 0  # tokens that planned steps will sample, and that are not yet applied
     computed_tokens: int = 0  # tokens that have been through the model, or are planned to
-    cached_tokens: int = 0  # the prompt's tokens that came from the prefix cache
+    cached_tokens: int = 0  # the prompt's tokens that came from the prefix cache, and not from its own work
+    was_preempted: bool = False
+    shortage: _Shortage | None = None  # set while it waits for pages
     page_hashes: list[bytes] = field(default_factory=list)  # of its full pages, computed when needed
 
     # These have a meaning only while the sequence runs.
@@ -211,24 +220,38 @@ class Scheduler:
 
     def _allocate_prompt_pages(self, sequence: Sequence) -> bool:
         """Give a sequence pages for all its tokens, cached ones first. Return False if there are too few."""
+        # Each running sequence keeps a page in reserve, or an admission would lead straight to a preemption.
+        spare_pages = self.page_pool.available - len(self._running)
+        if sequence.shortage and self._still_short(sequence.shortage, spare_pages):
+            return False
+
         page_count = -(-len(sequence.tokens) // PAGE_SIZE)
         # The last page is never taken from the cache: the last token must be computed, for its logits.
         cached_pages = self._find_cached_pages(sequence, page_count - 1)
         new_page_count = page_count - len(cached_pages)
-        # Each running sequence keeps a page in reserve, or an admission would lead straight to a preemption.
-        headroom = len(self._running)
-        needed = new_page_count + self.page_pool.count_evictable(cached_pages) + headroom
-        if needed > self.page_pool.available:
+        needed_pages = new_page_count + self.page_pool.count_evictable(cached_pages)
+        if needed_pages > spare_pages:
+            uncached_hashes = sequence.page_hashes[len(cached_pages) : page_count - 1]
+            sequence.shortage = _Shortage(needed_pages, uncached_hashes[0] if uncached_hashes else None)
             return False
 
+        sequence.shortage = None
         self.page_pool.retain(cached_pages)
         sequence.pages = cached_pages + [self.page_pool.allocate() for _ in range(new_page_count)]
         sequence.published_pages = len(cached_pages)
         sequence.computed_tokens = len(cached_pages) * PAGE_SIZE
         has_generated = len(sequence.tokens) > len(sequence.job.prompt)
-        if not has_generated:
+        if not sequence.was_preempted:
             sequence.cached_tokens = sequence.computed_tokens
+        elif not has_generated:  # any pages that it finds beyond those of its first start are its own work
+            sequence.cached_tokens = min(sequence.cached_tokens, sequence.computed_tokens)
         return True
+
+    def _still_short(self, shortage: _Shortage, spare_pages: int) -> bool:
+        """This saves looking up a long prompt's pages again, which would add milliseconds to every step."""
+        if shortage.first_uncached_hash and self.page_pool.is_cached(shortage.first_uncached_hash):
+            return False
+        return shortage.needed_pages > spare_pages
 
     def _find_cached_pages(self, sequence: Sequence, max_pages: int) -> list[int]:
         if not self._has_prefix_cache:
@@ -248,6 +271,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
+        sequence.was_preempted = True
         self._waiting.appendleft(sequence)
         self.preemptions += 1
 

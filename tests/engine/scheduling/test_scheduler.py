@@ -1,6 +1,7 @@
 """The scheduler and the engine's step, over a fake runner whose next token is a hash of all before it."""
 
 import random
+from unittest import mock
 
 import pytest
 
@@ -147,3 +148,51 @@ def test_chunks_are_paced_only_beside_running_streams():
         pacer.record_step(plan.token_count, plan.token_count * seconds_per_token)
         sizes.append(plan.token_count)
     assert sizes == [256, 256, 120, 120, 40, 40, 17]
+
+
+def run_step(scheduler):
+    plan = scheduler.schedule()
+    return plan, scheduler.apply(plan, [0] * len(plan.sampled))
+
+
+@pytest.mark.parametrize("cached_tokens", [0, 32])
+def test_a_prompts_own_work_before_a_preemption_does_not_count_as_cached(cached_tokens):
+    scheduler = Scheduler(pages=45, max_running=2, token_budget=17)
+    prompt = [2] * 640
+    scheduler.add(0, Job(prompt[: cached_tokens + 1], 1))
+    while scheduler.sequences:
+        run_step(scheduler)
+    scheduler.add(1, Job([1] * 48, 40))  # it outgrows the free pages while the long prompt is computed
+    scheduler.add(2, Job(prompt, 1))
+    starts = []
+    outputs = {}
+    while 2 not in outputs:
+        plan, outputs = run_step(scheduler)
+        if scheduler.sequences.get(2) in plan.admitted:
+            starts.append(plan.chunks[-1].start)
+    first_start, second_start = starts
+    assert first_start == cached_tokens < second_start
+    assert outputs[2].cached_tokens == cached_tokens
+
+
+def test_a_prompt_that_waits_for_pages_is_looked_up_again_only_when_it_may_fit():
+    scheduler = Scheduler(pages=101, max_running=8, token_budget=2000)
+    for id, max_tokens in enumerate([10, 20, 60]):
+        scheduler.add(id, Job([id] * 200, max_tokens))
+    run_step(scheduler)
+    scheduler.add(3, Job([7] * 1500, 1))
+    pool = scheduler.page_pool
+    with mock.patch.object(pool, "find_prefix", wraps=pool.find_prefix) as find_prefix:
+        finished_by_step = [run_step(scheduler)[1].keys() - scheduler.sequences.keys() for _ in range(60)]
+    assert finished_by_step[-2:] == [{2}, {3}]  # it starts as soon as there is room
+    assert find_prefix.call_count == 2
+
+
+def test_a_waiting_prompt_starts_once_a_running_request_has_computed_enough_of_it():
+    scheduler = Scheduler(pages=7, max_running=2, token_budget=100)
+    scheduler.add(0, Job([0] * 33, 40))
+    run_step(scheduler)
+    scheduler.add(1, Job([0] * 80, 1))  # it shares two pages now, and a third after 15 more tokens
+    outputs = [run_step(scheduler)[1] for _ in range(15)]
+    assert [1 in by_id for by_id in outputs] == [False] * 14 + [True]
+    assert outputs[-1][1].cached_tokens == 48
