@@ -35,6 +35,7 @@ _TEST_FILES = [
     "tests/engine/models/test_against_transformers.py",
     "tests/engine/fallback/test_fallback.py",
     "tests/engine/running/test_grammars.py",
+    "tests/engine/running/test_logprobs.py",
     "tests/engine/running/test_sampling.py",
     "tests/test_end_to_end.py",
 ]

@@ -29,7 +29,7 @@ class StepLogprobs:
         """
         vocab_size = self._logprobs.shape[1]
         max_top_count = min(max(self._top_counts.values()), vocab_size)
-        top_ids = self._logprobs.topk(max_top_count).indices
+        top_ids = _likeliest_ids(self._logprobs, max_top_count)
         ids = torch.cat([sampled_tokens[self._rows, None], top_ids], dim=1)  # [rows, 1 + max_top_count]
         wait_for_ids = download(ids)
         wait_for_values = download(self._logprobs.gather(1, ids))
@@ -42,3 +42,19 @@ class StepLogprobs:
             return by_row
 
         return wait
+
+
+def _likeliest_ids(logprobs: Tensor, count: int) -> Tensor:
+    """The `[rows, count]` ids with the highest logprobs. Among equals, the lowest id comes first.
+
+    `topk` breaks ties in a way that depends on `count`, which the whole batch shares. So it is given keys
+    that never tie.
+    """
+    rows, vocab_size = logprobs.shape
+    if count == 0:
+        return logprobs.new_empty(rows, 0, dtype=torch.int64)
+    # No logprob is above 0, and the bits of floats with no sign are ordered as the floats are.
+    keys = logprobs.abs().view(torch.int32).long()
+    keys *= vocab_size
+    keys += torch.arange(vocab_size, device=logprobs.device)
+    return keys.topk(count, largest=False).indices
