@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from streamsvc.backends.interface import Job, Output, Receiver, Stats
+from streamsvc.backends.local.affinity import BINDING_VARIABLES, unbound_thread
 from streamsvc.backends.local.messages import (
     HEARTBEAT_SECONDS,
     Abort,
@@ -156,8 +157,10 @@ class EngineProcess:
 @asynccontextmanager
 async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
     """Spawn the engine's process. It loads the model in the background, so await its `ready`."""
+    if ignored := [name for name in BINDING_VARIABLES if name in os.environ]:
+        log.info("The engine ignores %s. To choose its cores, use taskset.", " and ".join(ignored))
     front_end_socket, engine_socket = socket.socketpair()
-    with engine_socket:
+    with engine_socket, unbound_thread():
         process = subprocess.Popen(  # noqa: ASYNC220 (it returns at once)
             [*_command_line("worker", folder, options), str(engine_socket.fileno())],
             stdin=subprocess.DEVNULL,
@@ -199,7 +202,8 @@ def _command_line(module: str, folder: Path, options: EngineOptions) -> list[str
 
 def _child_environment() -> dict[str, str]:
     """The child gets this process's module path, so that both run the same code."""
-    return {**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    inherited = {name: value for name, value in os.environ.items() if name not in BINDING_VARIABLES}
+    return {**_DEFAULT_ENVIRONMENT, **inherited, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def _engine_failure(reason: str) -> RequestError:
