@@ -36,12 +36,20 @@ class CompileListener(Protocol):
     def compiled(self, done: int, total: int) -> None:
         """Called before the first of the missing kernels is compiled, and after each."""
 
+    def damaged(self, files: list[Path]) -> None:
+        """These files of the cache failed their checksums, and count as missing."""
+
     def not_cached(self, error: OSError) -> None:
         """The cache can't be written, so the next start will compile again."""
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamsvc" / "kernels"
+    """Raises `OSError` if there is no place for it, as for a container's user who has no home."""
+    try:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    except RuntimeError:
+        raise OSError("there is no home folder; set XDG_CACHE_HOME") from None
+    return caches / "streamsvc" / "kernels"
 
 
 def load_kernels(
@@ -49,10 +57,7 @@ def load_kernels(
 ) -> dict[Signature, int]:
     """The address of each kernel."""
     names = {signature: _file_name(signature, target) for signature in signatures}
-    for name in set(names.values()) - _engines.keys():
-        if code := _read(name):
-            _engines[name] = _link(code)
-
+    _load_cached(set(names.values()) - _engines.keys(), listener)
     if missing := [signature for signature, name in names.items() if name not in _engines]:
         listener.compiled(0, len(missing))
         write_error = None
@@ -112,14 +117,22 @@ def _file_name(signature: Signature, target: CpuTarget) -> str:
     return f"{signature.function}-{digest[:32]}"
 
 
-def _read(name: str) -> bytes | None:
-    """None if the file is absent or damaged. LLVM would crash on a damaged one."""
-    try:
-        stored = (cache_folder() / name).read_bytes()
-    except OSError:
-        return None
-    code = stored[_CHECKSUM_BYTES:]
-    return code if sha256(code).digest() == stored[:_CHECKSUM_BYTES] else None
+def _load_cached(names: set[str], listener: CompileListener) -> None:
+    """Link each of these files that can be read and is whole. LLVM would crash on a damaged one."""
+    damaged_files = []
+    for name in sorted(names):
+        try:
+            file = cache_folder() / name
+            stored = file.read_bytes()
+        except OSError:
+            continue
+        code = stored[_CHECKSUM_BYTES:]
+        if sha256(code).digest() == stored[:_CHECKSUM_BYTES]:
+            _engines[name] = _link(code)
+        else:
+            damaged_files.append(file)
+    if damaged_files:
+        listener.damaged(damaged_files)
 
 
 def _write(name: str, code: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -54,6 +55,10 @@ class CompileProgress:
     def compiled(self, done: int, total: int) -> None:
         text = f"Compiling kernels for this processor {_bar(done / total)} {done} of {total}"
         self._report(Progress(text, unfinished=done < total))
+
+    def damaged(self, files: list[Path]) -> None:
+        text = f"The kernel cache in {files[0].parent} is damaged, so its bad files are compiled again."
+        self._report(Progress(text, warning=True))
 
     def not_cached(self, error: OSError) -> None:
         text = f"The kernels can't be cached, so every start will compile them: {error}"

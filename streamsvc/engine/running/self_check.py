@@ -14,6 +14,7 @@ from streamsvc.backends.interface import Job, Sampling
 from streamsvc.backends.local.messages import Progress
 from streamsvc.engine.loading.progress import Report
 from streamsvc.engine.running.tensor_runner import TensorRunner
+from streamsvc.engine.running.triton_cache import retry_with_empty_cache
 from streamsvc.engine.scheduling.scheduler import Scheduler
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels import reference
@@ -39,9 +40,13 @@ def checked_runner(
     build_triton_runner: Callable[[], TensorRunner], reference_runner: TensorRunner, report: Report
 ) -> TensorRunner:
     """The Triton runner, if it builds and agrees with the reference runner. If not, the latter."""
+
+    def build_and_check() -> tuple[TensorRunner, str | None]:
+        runner = build_triton_runner()
+        return runner, _find_problem(runner, reference_runner)
+
     try:
-        triton_runner = build_triton_runner()
-        problem = _find_problem(triton_runner, reference_runner)
+        triton_runner, problem = retry_with_empty_cache(build_and_check, report)
         if problem is None:
             return triton_runner
     except Exception as error:  # a compiler or driver can fail in any way, and a slow server beats none

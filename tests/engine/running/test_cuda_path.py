@@ -1,6 +1,9 @@
 """What can be shown of the CUDA path without a card."""
 
+import json
+import os
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -106,6 +109,41 @@ def test_a_failed_self_check_warns_and_falls_back(good_runner, fault, message):
     (report,) = reports
     assert report.warning
     assert message in report.text
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "damaged"])
+def test_a_bad_triton_cache_is_reported_and_done_without(good_runner, fault, tmp_path, monkeypatch):
+    triton_cache = pytest.importorskip("triton.runtime.cache")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    if fault == "unwritable":
+        (tmp_path / "cache").write_text("a file where the folder should be")
+    else:
+        triton_cache.get_cache_manager("00").put("{", "kernel.json")
+
+    def build_through_the_cache():
+        cache = triton_cache.get_cache_manager("00")
+        json.loads(Path(cache.get_file("kernel.json") or cache.put("{}", "kernel.json")).read_text())
+        return good_runner
+
+    reports = []
+    assert checked_runner(build_through_the_cache, runner_with(good_runner), reports.append) is good_runner
+    (report,) = reports
+    assert report.warning and "Triton's cache can't be used" in report.text
+
+
+def test_a_failure_that_is_not_the_caches_leaves_no_second_cache(good_runner, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "usual")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def build_without_a_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    reports = []
+    checked_runner(build_without_a_compiler, good_runner, reports.append)
+    (report,) = reports
+    assert report.text.startswith("SELF-CHECK FAILED: RuntimeError: Failed to find C compiler")
+    assert (os.environ["TRITON_CACHE_DIR"], list(tmp_path.iterdir())) == ("usual", [])
 
 
 def test_a_device_that_fails_the_reference_too_is_an_error(good_runner):

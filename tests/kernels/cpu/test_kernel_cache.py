@@ -18,6 +18,7 @@ from streamsvc_kernels.cpu.target import host_target
 
 class Listener:
     def compiled(self, done, total): print(f"compiled {done} of {total}")
+    def damaged(self, files): print(f"{len(files)} damaged")
     def not_cached(self, error): print("not cached")
 
 signature = Signature("rowwise.silu_mul", (("float32", 2), ("float32", 2), ("int64", 0)))
@@ -27,6 +28,12 @@ words = numpy.array([out.ctypes.data, *out.shape, gate_up.ctypes.data, *gate_up.
 ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address)(0, 0, 1, words.ctypes.data)
 print(round(out[0, 0]))
 """
+WITHOUT_A_HOME = """
+import os, pwd
+for name in ("HOME", "XDG_CACHE_HOME"): os.environ.pop(name, None)
+unknown_user = max(user.pw_uid for user in pwd.getpwall()) + 1
+os.getuid = lambda: unknown_user
+"""
 COMPILED = ["compiled 0 of 1", "compiled 1 of 1"]
 
 
@@ -34,8 +41,12 @@ COMPILED = ["compiled 0 of 1", "compiled 1 of 1"]
 def run(tmp_path):
     shutil.copytree(Path(streamsvc_kernels.__file__).parent, tmp_path / "streamsvc_kernels")
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
-    command = [sys.executable, "-B", "-P", "-c", PROGRAM]
-    return lambda: subprocess.check_output(command, env=environment, text=True).splitlines()
+
+    def run(prelude=""):
+        command = [sys.executable, "-B", "-P", "-c", prelude + PROGRAM]
+        return subprocess.check_output(command, env=environment, text=True).splitlines()
+
+    return run
 
 
 def test_a_kernel_is_compiled_again_only_if_it_is_damaged_or_any_source_has_changed(run, tmp_path):
@@ -44,7 +55,7 @@ def test_a_kernel_is_compiled_again_only_if_it_is_damaged_or_any_source_has_chan
 
     (cached,) = (tmp_path / "cache").rglob("rowwise.*")
     cached.write_bytes(cached.read_bytes()[:-100])
-    assert run() == [*COMPILED, "731"]
+    assert run() == ["1 damaged", *COMPILED, "731"]
 
     helper = tmp_path / "streamsvc_kernels/cpu/compiled/scalars.py"  # not the kernel's own file
     helper.write_text(helper.read_text().replace("return series *", "return 0 * series *"))
@@ -54,3 +65,7 @@ def test_a_kernel_is_compiled_again_only_if_it_is_damaged_or_any_source_has_chan
 def test_a_cache_that_cannot_be_written_is_reported_and_done_without(run, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     assert run() == [*COMPILED, "not cached", "731"]
+
+
+def test_a_user_with_no_home_does_without_the_cache(run):
+    assert run(WITHOUT_A_HOME) == [*COMPILED, "not cached", "731"]
