@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
 from streamsvc.engine.loading import cache_size
@@ -41,8 +43,9 @@ _REFERENCE_PREFILL_TOKENS = 256  # its attention keeps every score, so only shor
 
 def check_runnable(folder: Path, options: EngineOptions) -> None:
     """Refuse what can be refused without the weights' files. Loading may refuse more."""
+    device = pick_device(options, report=lambda _: None)  # loading will report the same
     try:
-        _fast_path_config(folder, options)
+        _fast_path_config(folder, options, device)
     except NeedsFallback:
         from streamsvc.engine.fallback.loader import check_known_to_transformers
 
@@ -50,35 +53,36 @@ def check_runnable(folder: Path, options: EngineOptions) -> None:
 
 
 def load_engine(folder: Path, options: EngineOptions, report: Report) -> Engine:
+    device = pick_device(options, report)
     try:
-        config = _fast_path_config(folder, options)
+        config = _fast_path_config(folder, options, device)
     except NeedsFallback as reason:
         report(Progress(f"Using the fallback path (transformers' model code), since {reason}"))
     else:
         report(Progress(f"Using the fast path (streamsvc's own code for {config.model_type})"))
-        return build_engine(_load_model(folder, config, options, report), options, report)
+        return build_engine(_load_model(folder, config, options, device, report), options, report)
     from streamsvc.engine.fallback.startup import load_fallback_engine
 
-    return load_fallback_engine(folder, options, report)
+    return load_fallback_engine(folder, options, device, report)
 
 
-def _fast_path_config(folder: Path, options: EngineOptions) -> ModelConfig:
+def _fast_path_config(folder: Path, options: EngineOptions, device: torch.device) -> ModelConfig:
     """The checkpoint's config, once it is known to suit the fast path, the options and the machine."""
     raw = read_config_file(folder, trust_remote_code=options.trust_remote_code)
     if has_own_code(raw) and options.trust_remote_code:
         raise NeedsFallback("the checkpoint brings its own code")
     config = parse_config(raw)
     cache_size.pick_window(options, config.max_positions)
-    device = pick_device(options)
     dtype = pick_dtype(options, config.stored_dtype, device)
     stored_dtype = DTYPES.get(config.stored_dtype, dtype)
     check_weights_fit(stored_bytes(folder) * dtype.itemsize // stored_dtype.itemsize, device)
     return config
 
 
-def _load_model(folder: Path, config: ModelConfig, options: EngineOptions, report: Report) -> Model:
+def _load_model(
+    folder: Path, config: ModelConfig, options: EngineOptions, device: torch.device, report: Report
+) -> Model:
     checkpoint = SafetensorsCheckpoint(folder)
-    device = pick_device(options)
     dtype = pick_dtype(options, config.stored_dtype, device)
     bar = LoadingBar(report, loading_label(device, dtype), stored_bytes(folder))
     weights = WeightReader(checkpoint, dtype, device, _DEFAULTS[device.type].layout, bar.update)

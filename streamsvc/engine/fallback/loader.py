@@ -18,6 +18,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.import_utils import is_accelerate_available
 
 from streamsvc.backends.local.messages import Progress
+from streamsvc.engine.loading.checkpoint import check_weight_files
 from streamsvc.engine.loading.config_file import USE_UPSTREAM, has_own_code, read_config_file
 from streamsvc.engine.loading.progress import Report
 from streamsvc.protocol.errors import LoadError
@@ -76,6 +77,7 @@ class TransformersLoader:
         return str(self._config_value("dtype") or default).removeprefix("torch.")
 
     def load(self, device: torch.device, dtype: torch.dtype, report: Report) -> torch.nn.Module:
+        check_weight_files(self._folder)  # transformers wouldn't say which file it can't read
         self._dequantise_if_needed(device, report)
         # Without accelerate, the weights are loaded into the host's memory and moved from there.
         loads_onto_device = is_accelerate_available()

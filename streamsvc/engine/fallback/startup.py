@@ -15,7 +15,7 @@ from streamsvc.engine.fallback.probe import CacheFootprint, ModelTraits, measure
 from streamsvc.engine.fallback.runner import FallbackRunner
 from streamsvc.engine.loading import cache_size
 from streamsvc.engine.loading.cache_size import Capacity
-from streamsvc.engine.loading.device import pick_device, pick_dtype
+from streamsvc.engine.loading.device import pick_dtype
 from streamsvc.engine.loading.progress import CompileProgress, Report, loading_label
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.protocol.errors import LoadError
@@ -28,13 +28,14 @@ _DEFAULT_MAX_LEN = 8192  # for a model whose config states no limit
 _PREFILL_TOKENS = {"cpu": 256, "cuda": 512}
 
 
-def load_fallback_engine(folder: Path, options: EngineOptions, report: Report) -> Engine:
+def load_fallback_engine(
+    folder: Path, options: EngineOptions, device: torch.device, report: Report
+) -> Engine:
     check_known_to_transformers(folder, trust_remote_code=options.trust_remote_code)
     loader = TransformersLoader(folder, trust_remote_code=options.trust_remote_code)
     config = loader.text_config
     model_limit = max_positions(config) or options.max_model_len or _DEFAULT_MAX_LEN
     max_len = cache_size.pick_window(options, model_limit)
-    device = pick_device(options)
     dtype = pick_dtype(options, loader.stored_dtype, device)
     report(Progress(loading_label(device, dtype)))
     module = loader.load(device, dtype, report)

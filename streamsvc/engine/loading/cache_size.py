@@ -39,18 +39,27 @@ def cache_bytes(
 ) -> int:
     """The memory for caches, once the weights are loaded. `request_bytes` is taken beside the tokens'."""
     free = free_bytes(device)
+    reserved = _cuda_working_bytes(max_running, vocab_size) if device.type == "cuda" else 0
+    room = max(free - reserved, 0)
     if size := options.kv_cache_size:
-        if size > free:
-            raise LoadError(f"--kv-cache-size is {size:,} bytes, but the device has {free:,} free")
+        if size > room:
+            problem = f"--kv-cache-size is {size:,} bytes, but the device has {free:,} free"
+            if reserved:
+                problem += f". Working memory needs {reserved:,}, which leaves {room:,}"
+            raise LoadError(problem)
         return size
     window_bytes = -(-window // PAGE_SIZE) * PAGE_SIZE * token_bytes
     if device.type == "cuda":
-        working_memory = max(torch.cuda.mem_get_info()[1] // 10, 2**30)
-        sampling_tables = _CUDA_SAMPLING_BYTES * max_running * vocab_size
-        room = max(free - working_memory - sampling_tables, 0)
         return min(room, max_running * (window_bytes + request_bytes))
     wanted = max(window_bytes, _CPU_CACHE_TOKENS * token_bytes) + max_running * request_bytes
     return min(wanted, free // 2)
+
+
+def _cuda_working_bytes(max_running: int, vocab_size: int) -> int:
+    """What the cache must leave free on a card, for a step's activations and for sampling."""
+    _, card_bytes = torch.cuda.mem_get_info()
+    activations = max(card_bytes // 10, 2**30)
+    return activations + _CUDA_SAMPLING_BYTES * max_running * vocab_size
 
 
 def fit_pages(

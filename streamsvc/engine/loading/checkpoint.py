@@ -52,6 +52,13 @@ class SafetensorsCheckpoint:
         return tensor
 
 
+def check_weight_files(folder: Path) -> None:
+    """Raise `LoadError` with the name of a file that is cut off, or whose header is damaged."""
+    for file in filter(Path.exists, _weight_files(folder)):
+        with _opened(file):
+            pass
+
+
 def stored_bytes(folder: Path) -> int:
     """The size of the weights. Before they are downloaded, it is what their index says, or else 0."""
     files = _weight_files(folder)
@@ -81,5 +88,7 @@ def _opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, framework="pt") as tensors:
             yield tensors
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise LoadError(f"can't read the weights in {file.name}: {error}") from None
+    except SafetensorError as error:
+        raise LoadError(f"the weights in {file} are cut off or damaged: {error}") from None

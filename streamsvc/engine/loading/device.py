@@ -2,19 +2,28 @@
 
 import torch
 
-from streamsvc.backends.local.messages import EngineOptions
+from streamsvc.backends.local.messages import EngineOptions, Progress
+from streamsvc.engine.loading import cuda_status
 from streamsvc.engine.loading.memory import free_host_bytes
+from streamsvc.engine.loading.progress import Report
 from streamsvc.protocol.errors import LoadError
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def pick_device(options: EngineOptions) -> torch.device:
-    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+def pick_device(options: EngineOptions, report: Report) -> torch.device:
+    if options.device == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise LoadError(f"--device cuda was asked for, but torch {torch.__version__} sees no CUDA device")
-    return torch.device("cuda")
+    problem = cuda_status.find_problem()
+    if problem is None:
+        cuda_status.check_card_computes()
+        return torch.device("cuda")
+    explanation = f"torch {torch.__version__} sees no CUDA device: {problem.reason}"
+    if options.device == "cuda":
+        raise LoadError(f"--device cuda was asked for, but {explanation}")
+    if problem.has_card:
+        report(Progress(f"Using the CPU. This machine has an NVIDIA card, but {explanation}", warning=True))
+    return torch.device("cpu")
 
 
 def pick_dtype(options: EngineOptions, stored: str, device: torch.device) -> torch.dtype:

@@ -13,6 +13,7 @@ from streamsvc.engine.models import ARCHITECTURES, parse_config
 from streamsvc.engine.models.config import NeedsFallback
 from streamsvc.engine.startup import check_runnable, load_engine
 from tests.engine.checkpoints import (
+    change_config,
     change_tensors,
     engine_over,
     generate,
@@ -170,6 +171,19 @@ def test_a_damaged_or_absent_file(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(LoadError, match=r"config\.json.*vocab_size"):
         load_engine(folder, EngineOptions(), print)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"], ids=["fast", "fallback"])
+@pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
+def test_a_file_that_is_cut_off_is_named(tmp_path, activation, shard_size):
+    write_checkpoint(tmp_path, "llama", shard_size)
+    change_config(tmp_path, hidden_act=activation)
+    file = max(tmp_path.glob("*.safetensors"))
+    whole = file.read_bytes()
+    for size in (0, 5, 50, len(whole) - 1):
+        file.write_bytes(whole[:size])
+        with pytest.raises(LoadError, match=f"{file.name} are cut off"):
+            load_engine(tmp_path, EngineOptions(), print)
 
 
 def test_a_small_cache_shortens_the_window_unless_that_was_asked_for(folder):
