@@ -248,7 +248,11 @@ class Scheduler:
         return True
 
     def _still_short(self, shortage: _Shortage, spare_pages: int) -> bool:
-        """This saves looking up a long prompt's pages again, which would add milliseconds to every step."""
+        """This saves looking up a long prompt's pages again, which would add milliseconds to every step.
+
+        If pages that were already cached come into use by another sequence, the need is overstated. The
+        sequence then waits a little longer than it must, until that many pages are spare.
+        """
         if shortage.first_uncached_hash and self.page_pool.is_cached(shortage.first_uncached_hash):
             return False
         return shortage.needed_pages > spare_pages
