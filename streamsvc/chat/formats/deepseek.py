@@ -24,14 +24,14 @@ def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
     yield from scanner.accept(_CALL)  # for the first call, the opener that was consumed is `_CALLS`
     yield from scanner.skip_space()
     name, _ = yield from scanner.read_word(NON_SPACE)
-    if not (yield from scanner.accept(_SEPARATOR)):
+    if not (yield from scanner.accept_any(_SEPARATOR)):
         return
     is_fenced = name == "function" and (yield from scanner.peek_past_space()) != "{"
     if is_fenced:
         name, _ = yield from scanner.read_word(NON_SPACE)
         if not (yield from scanner.accept("```json")):
             return
-    if call.begin(name) and (yield from scanner.peek_past_space()) is not END_OF_TURN:
+    if call.begin(name) and (yield from scanner.peek_past_space()) not in (END_OF_TURN, _CALL, _CALLS):
         yield from json_calls.read_arguments(scanner, call)
         if is_fenced:
             yield from scanner.accept("```")

@@ -52,6 +52,7 @@ FORMAT = Format(
     markers=(_CHANNEL, _CHANNEL_END, _CALL, _CALL_END, bare_key_json.QUOTE),
     stop_tokens=("<eos>", "<turn|>", "<|tool_response>"),
     reasoning_padding=ReasoningPadding(after_opener="thought\n", before_closer="\n"),
+    drops_stray_think_markers=True,
     call=_read_call,
     bare_call="call:",
     grammar=GrammarSyntax(call=_call_rule),

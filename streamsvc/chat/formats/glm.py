@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from streamsvc.chat.formats.interface import Format, PastCall
 from streamsvc.chat.formats.syntaxes.untyped import UntypedArguments, write_value
@@ -29,32 +30,40 @@ def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
     if following not in (_KEY, TOOL_CALL_END) or not call.begin(name):
         return
     arguments = UntypedArguments(call)
-    while (yield from scanner.accept(_KEY)):
+    accept_end = partial(_accept_value_end, call, arguments)
+    while (yield from scanner.accept_any(_KEY)):
         key, _ = yield from scanner.read_word(ANY_TEXT)
+        separators = yield from scanner.accept_any(_KEY_END, _VALUE)
         if scanner.truncated:
             return
         arguments.begin_member(key)
-        yield from scanner.accept(_KEY_END)
-        yield from scanner.accept(_VALUE)
-        if not (yield from arguments.read_value(scanner, None, _accept_value_end)):
+        # A declared key makes up for one missing marker.
+        if not separators or (len(separators) == 1 and not arguments.expects_key(key.strip())):
+            call.reject()
+        if not (yield from arguments.read_value(scanner, None, accept_end, key_opener=_KEY)):
             return
-    # If stray text follows, the model may have meant more arguments, so the call is left incomplete.
+    # If anything else follows, the model may have meant more arguments, so the call is left incomplete.
     following = yield from scanner.peek_past_space()
-    if isinstance(following, Marker):
+    if isinstance(following, Marker) and (following == TOOL_CALL or call.is_ended_by(following)):
         arguments.end()
 
 
-def _accept_value_end(scanner: Scanner) -> Reader[bool]:
-    """If `</arg_value>` is missing, the next key ends the value, provided that it has all its markers."""
-    if (yield from scanner.accept(_VALUE_END)):
+def _accept_value_end(call: CallBuilder, arguments: UntypedArguments, scanner: Scanner) -> Reader[bool]:
+    """If `</arg_value>` is missing, the call's closer ends the value, and so does a whole key."""
+    if (yield from scanner.accept_any(_VALUE_END)):
         return True
     start = scanner.tell()
-    if not (yield from scanner.accept(_KEY)):
-        return False
-    yield from scanner.read_word(ANY_TEXT)
-    is_next_key = (yield from scanner.accept(_KEY_END)) and (yield from scanner.accept(_VALUE))
+    is_end = yield from scanner.accept(TOOL_CALL_END)
+    if not is_end and (yield from scanner.accept(_KEY)):
+        yield from scanner.accept(_KEY)  # the marker may be doubled
+        key, _ = yield from scanner.read_word(ANY_TEXT)
+        is_end = bool((yield from scanner.accept_any(_KEY_END, _VALUE)))
+        if not is_end and any(key.startswith(declared) for declared in arguments.declared_keys):
+            call.reject()  # the marker is no quotation: a key has run into its value
     scanner.seek(start)
-    return is_next_key
+    if is_end:
+        arguments.note_missing_closer()
+    return is_end
 
 
 def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:

@@ -13,7 +13,7 @@ from streamsvc.chat.formats.interface import Format
 from streamsvc.chat.formats.syntaxes import json_calls
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.syntax import GrammarSyntax, MessageDelimiters
-from streamsvc.chat.markers import TRUNCATED, Marker, Role
+from streamsvc.chat.markers import END_OF_TURN, TRUNCATED, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
 from streamsvc.chat.parsing.scanner import Reader, Scanner
 from streamsvc.chat.parsing.syntax import Header
@@ -26,9 +26,9 @@ _MESSAGE = Marker("<|message|>", Role.PART)
 _MARKERS_IN_HEADER = (_CHANNEL, _CONSTRAIN, _MESSAGE)
 
 _WORD = re.compile(r"[^\s{]*")
-_KNOWN_WORD = re.compile(
-    r"(?P<channel>analysis|commentary|final)?[?:,.]?(json|code)?(to=(functions\.)?(?P<recipient>.+))?"
-)
+_KNOWN_WORD = re.compile(r"(?P<channel>analysis|commentary|final)?[?:,.]?(json|code)?(to=.+)?")
+_RECIPIENT = re.compile(r"""(to=|^(?=functions\.))["']?(functions\.)?(?P<name>.+?)["',:;]?$""")
+_MAX_UNKNOWN_WORDS = 8  # this bounds how long a body that lacks its marker is held back
 
 
 def _read_header(scanner: Scanner) -> Reader[Header | None]:
@@ -37,6 +37,8 @@ def _read_header(scanner: Scanner) -> Reader[Header | None]:
     after_opener = scanner.tell()
     yield from scanner.accept("assistant")
     after_role = scanner.tell()
+    first = yield from scanner.peek()
+    may_be_quoted = after_role == after_opener and isinstance(first, str) and first.isspace()
 
     channel = None
     recipient = None
@@ -52,17 +54,19 @@ def _read_header(scanner: Scanner) -> Reader[Header | None]:
         if isinstance(item, Marker):
             break
 
-        word, following = yield from scanner.read_word(_WORD)
-        if following is TRUNCATED:
+        word = yield from _read_word(scanner)
+        if (yield from scanner.peek()) is TRUNCATED:
             # Half a header is dropped. But a word straight after the role may be the start of an answer.
             is_in_header = opener == _CHANNEL or before_word > after_role or "to=".startswith(word[:3])
             if is_in_header:
                 return Header(is_reasoning=False, recipient=None)
         known = _KNOWN_WORD.fullmatch(word) if word else None
-        if known:
-            channel = known["channel"] or channel
-            recipient = known["recipient"] or recipient
-        elif (yield from scanner.peek_past_space()) not in _MARKERS_IN_HEADER:
+        addressed = _RECIPIENT.search(word)
+        is_call = bool(recipient or addressed)
+        if known or (word and (yield from _header_goes_on(scanner, is_call, may_be_quoted))):
+            channel = (known and known["channel"]) or channel
+            recipient = addressed["name"] if addressed else recipient
+        else:
             scanner.seek(before_word)  # the body has begun without its marker
             if before_word == after_opener and opener != _END:
                 return None
@@ -73,10 +77,43 @@ def _read_header(scanner: Scanner) -> Reader[Header | None]:
     return Header(is_reasoning=channel == "analysis", recipient=recipient)
 
 
+def _read_word(scanner: Scanner) -> Reader[str]:
+    """A word of a header. A recipient counts as one word, even with spaces in it as in `to = name`."""
+    word, _ = yield from scanner.read_word(_WORD)
+    if word == "to" and (yield from scanner.accept("=")):
+        word = "to="
+    for unfinished in ("to=", "to=functions."):
+        if word.endswith(unfinished):
+            yield from scanner.skip_space()
+            rest, _ = yield from scanner.read_word(_WORD)
+            word += rest
+    return word
+
+
+def _header_goes_on(scanner: Scanner, is_call: bool, may_be_quoted: bool) -> Reader[bool]:
+    """Whether the unknown word just read is in the header, as the name of an unknown channel is."""
+    if (yield from scanner.peek_past_space()) in _MARKERS_IN_HEADER:
+        return True
+    start = scanner.tell()
+    for _ in range(_MAX_UNKNOWN_WORDS):
+        yield from scanner.skip_space()
+        word = yield from _read_word(scanner)
+        if not word:
+            break
+        is_call = is_call or word.startswith("to=")
+    following = yield from scanner.peek_past_space()
+    scanner.seek(start)
+    if is_call:
+        return following in (*_MARKERS_IN_HEADER, "{", TRUNCATED)
+    return following in (_CONSTRAIN, _MESSAGE) and not may_be_quoted
+
+
 def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
-    """An empty body means no arguments only after `<|message|>`. Without that, the call is incomplete."""
+    """An empty body means no arguments only between `<|message|>` and the message's end."""
     header_ended = scanner.previous_piece() == _MESSAGE
-    if header_ended or isinstance((yield from scanner.peek_past_space()), str):
+    yield from scanner.accept_any(_MESSAGE)  # the marker may be doubled
+    following = yield from scanner.peek_past_space()
+    if isinstance(following, str) or (header_ended and following in (_END, END_OF_TURN)):
         yield from json_calls.read_arguments(scanner, call)
 
 

@@ -64,9 +64,17 @@ def _accept_value_end(scanner: Scanner) -> Reader[bool]:
     if (yield from scanner.accept(")")):
         is_end = (yield from scanner.peek_past_space()) is END_OF_TURN
     else:
-        is_end = (yield from scanner.peek()) == "," and (yield from _read_key(scanner)) is not None
+        is_end = (yield from scanner.peek()) == "," and (yield from _accept_keyword(scanner))
     scanner.seek(value_end)
     return is_end
+
+
+def _accept_keyword(scanner: Scanner) -> Reader[bool]:
+    """Consume `, KEY=`. Its value may lack quotes, which leaves the call incomplete."""
+    yield from scanner.accept(",")
+    yield from scanner.skip_space()
+    key, following = yield from scanner.read_word(_NAME)
+    return bool(key) and following == "="
 
 
 def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:

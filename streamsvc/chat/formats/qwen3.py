@@ -33,7 +33,8 @@ HERMES = Format(
     markers=(TOOL_CALL, TOOL_CALL_END),
     stop_tokens=STOP_TOKENS,
     call=json_calls.read_envelope,
-    bare_call='{"name"',
+    bare_call="{",
+    bare_call_continuations=('"name"', '"arguments"'),
     grammar=GrammarSyntax(call=_call_rule),
     write_calls=_write_calls,
 )

@@ -56,6 +56,20 @@ def declared_keys(parameters: Json) -> list[str]:
     return [key for properties in _property_maps(objects) for key in properties]
 
 
+def required_keys(schema: Json) -> set[str]:
+    """The keys that the schema's own `required` lists."""
+    return {key for key in as_list(schema.get("required")) if isinstance(key, str)}
+
+
+def allows_container(parameters: Json, key: str, container: list[Any] | Json) -> bool:
+    """Whether the parameter may be this array or object, going by its keys and the types directly in it."""
+    type_name = TYPE_NAMES[type(container)]
+    schemas = [schema for schema in _parameter_schemas(parameters, key) if type_name in _own_types(schema)]
+    if isinstance(container, list):
+        return any(_allows_items(schema, container, parameters) for schema in schemas)
+    return any(_allows_members(schema, container, parameters) for schema in schemas)
+
+
 def is_local_reference(reference: Any) -> bool:
     return isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
 
@@ -111,6 +125,39 @@ def _property_maps(objects: list[Json]) -> list[Json]:
 def _enum_values(schema: Json) -> list[Any]:
     values = as_list(schema.get("enum"))
     return [*values, schema["const"]] if "const" in schema else values
+
+
+def _allows_items(schema: Json, items: list[Any], root: Json) -> bool:
+    return "prefixItems" in schema or _allows_types_of(schema.get("items"), items, root)
+
+
+def _allows_members(schema: Json, members: Json, root: Json) -> bool:
+    if not required_keys(schema) <= members.keys():
+        return False
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    additional = True if "patternProperties" in schema else schema.get("additionalProperties")
+    return all(_allows_types_of(properties.get(key, additional), [members[key]], root) for key in members)
+
+
+def _allows_types_of(schema: Any, values: list[Any], root: Json) -> bool:
+    if schema is False:
+        return not values
+    types: set[str] = set()
+    for branch in _reachable_schemas(schema, root):
+        own_types = _own_types(branch)
+        if not own_types and not branch.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
+            return True
+        types |= own_types
+        if branch.get("nullable") is True:
+            types.add("null")
+    if types & {"integer", "number"}:  # JSON Schema counts 2.0 as an integer
+        types |= {"integer", "number"}
+    return not types or all(TYPE_NAMES[type(value)] in types for value in values)
+
+
+def _own_types(schema: Json) -> set[str]:
+    """The types that a schema names or implies, leaving out its references and unions."""
+    return {str(name).lower() for name in as_list(schema.get("type"))} or _implied_types(schema)
 
 
 def _implied_types(schema: Json) -> set[str]:

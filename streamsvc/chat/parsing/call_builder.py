@@ -2,8 +2,12 @@
 
 The state machine makes a `CallBuilder` wherever a call may start. The format's reader then calls `begin`
 with the name, and `write` and `write_closing` with the arguments as JSON text.
+
+Clients run a call that is marked whole. So a reader calls `reject` if there is a part that it can't account
+for, or that has two readings.
 """
 
+import json
 from collections.abc import Callable
 
 from streamsvc.chat.markers import Marker, Role
@@ -42,6 +46,8 @@ class CallBuilder:
         self._sent = False
         self._arguments: list[str] = []
         self._closing = ""
+        self._rejected = False
+        self.quotes_markup = False  # a piece of the call's own syntax was taken for a value's text
 
     @property
     def parameters(self) -> Json:
@@ -74,18 +80,25 @@ class CallBuilder:
             comma = "" if is_empty else ", "
             self._closing = before_brace + comma + ", ".join(members) + "}"
 
+    def reject(self) -> None:
+        """The call is not whole, whatever else is read."""
+        self._rejected = True
+
     def is_ended_by(self, marker: Marker) -> bool:
         """Whether a marker inside a value ends this call. Any other is part of the value."""
         return marker.role in self._ending_roles or (marker.role is Role.CALL and not self._sent)
 
     def finish(self) -> None:
-        """The model has ended the call. It is complete only if its arguments are a JSON object."""
+        """The model has ended the call. Unless it is whole, its arguments are left unparsable."""
         if not self._sent and self.name is not None:
             self._send(self.name)
-        self.write(self._closing)
-        if as_object("".join(self._arguments)) is not None:
+        json_text = "".join(self._arguments) + self._closing
+        parses = json_text.startswith("{") and as_object(json_text) is not None
+        if parses and not self._rejected and not _has_conflicting_keys(json_text):
+            self.write(self._closing)
             self._frames.end_call()
         else:
+            self.write(self._closing.removesuffix("}") if parses else self._closing)
             self._frames.malformed_calls += 1
 
     def _send(self, name: str) -> None:
@@ -93,3 +106,13 @@ class CallBuilder:
         self._frames.begin_call(name)
         self._frames.write_arguments("".join(self._arguments))
         self._sent = True
+
+
+def _has_conflicting_keys(json_object: str) -> bool:
+    """Whether an argument is given twice with different values, of which a client would keep only one."""
+    try:
+        members = json.loads(json_object, object_pairs_hook=tuple)
+        distinct_members = {(key, repr(value)) for key, value in members}  # `repr` tells 1 from true
+    except RecursionError:  # `as_object` has limited the depth of only each key's last value
+        return True
+    return len(distinct_members) > len({key for key, _ in members})

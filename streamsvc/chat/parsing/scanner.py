@@ -126,6 +126,21 @@ class Scanner:
         following = yield from self.read_while(pattern, parts.append, _MAX_WORD_PIECES)
         return "".join(parts), following
 
+    def is_at(self, expected: str | Marker) -> Reader[bool]:
+        """Whether `expected` comes after any whitespace. Nothing is consumed."""
+        start = self.tell()
+        found = yield from self.accept(expected)
+        self.seek(start)
+        return found
+
+    def accept_any(self, *markers: Marker) -> Reader[set[Marker]]:
+        """Consume a run of these markers, with any whitespace before each. Returns those that it had."""
+        found: set[Marker] = set()
+        while isinstance(item := (yield from self.peek_past_space()), Marker) and item in markers:
+            yield from self.accept(item)
+            found.add(item)
+        return found
+
     def accept(self, expected: str | Marker) -> Reader[bool]:
         """Consume any whitespace and then `expected`. If it is not there, consume nothing."""
         start = self.tell()

@@ -11,6 +11,8 @@ goes out as its spelling.
     CALLS_END   dropped, if there has been a call     the same
     HEADER      the header says what comes next       the same
 
+A format may also drop an empty block of reasoning, or a THINK_END with no THINK, once the answer has begun.
+
 END ends the turn. A PART or FOREIGN marker has no meaning here, so it goes out as its spelling.
 
 The format's own readers read a call or a header. After a call, the state is what it was before.
@@ -65,6 +67,9 @@ class TurnStateMachine:
         # Text that has failed as a call is not tried as a bare call again, which would take quadratic time.
         self._failed_call_end: Position = scanner.tell()
         self._last_call_unclosed = False
+        # An opener has gone out as text, and its closer has not come yet.
+        self._in_spelled_call = False
+        self._in_spelled_reasoning = False
 
     def run(self) -> Reader[None]:
         """Read the whole turn."""
@@ -103,8 +108,15 @@ class TurnStateMachine:
                 yield from self._accept_reasoning_label()
             case Role.THINK_END if in_reasoning or not self.answer.has_text:
                 self._switch_to(self.answer)
+            case Role.THINK | Role.THINK_END if self._format.drops_stray_think_markers and not in_reasoning:
+                return (yield from self._drop_if_stray(marker))
             case Role.CALL:
-                return (yield from self._read_call(self._new_call(declared_only=in_reasoning)))
+                is_call = yield from self._read_call(self._new_call(declared_only=in_reasoning))
+                self._in_spelled_call = not is_call and not in_reasoning
+                return is_call
+            case Role.CALL_END if self._in_spelled_call:
+                self._in_spelled_call = False
+                return False
             case Role.CALL_END if self._last_call_unclosed:
                 self._last_call_unclosed = False
                 self.current.note_marker()
@@ -121,6 +133,30 @@ class TurnStateMachine:
             case _:
                 return False
         return True
+
+    def _drop_if_stray(self, marker: Marker) -> Reader[bool]:
+        """Drop a think marker in the answer, unless it opens or closes a block that has text."""
+        if marker.role is Role.THINK:
+            is_stray = yield from self._accept_empty_reasoning()
+        else:
+            is_stray = not self._in_spelled_reasoning
+        self._in_spelled_reasoning = marker.role is Role.THINK and not is_stray
+        if is_stray:
+            self.answer.note_stray_marker()
+        return is_stray
+
+    def _accept_empty_reasoning(self) -> Reader[bool]:
+        """Consume the label and the whitespace after an opener, if a marker comes next."""
+        scanner = self._scanner
+        start = scanner.tell()
+        yield from scanner.skip_space()
+        word, following = yield from scanner.read_word(_LETTERS)
+        label = self._format.reasoning_label
+        is_label = word in ("", label) or (following is TRUNCATED and label.startswith(word))
+        if is_label and isinstance((yield from scanner.skip_space()), Marker):
+            return True
+        scanner.seek(start)
+        return False
 
     def _switch_to(self, writer: TextWriter) -> None:
         self.current.note_marker()
@@ -158,21 +194,30 @@ class TurnStateMachine:
         """Read a reasoning label or a call whose opening marker is missing. False if there is neither."""
         scanner = self._scanner
         start = scanner.tell()
-        if not self.answer.has_text and (yield from self._accept_reasoning_label()):
+        if not self.answer.has_text_since_marker and (yield from self._accept_reasoning_label()):
             if (yield from scanner.peek_past_space()) == self._format.marker(Role.THINK_END):
                 return True
             scanner.seek(start)
 
-        if not self._tool_schemas or start < self._failed_call_end:
+        # What follows an opener that failed may be only a part of that call.
+        if not self._tool_schemas or self._in_spelled_call or start < self._failed_call_end:
             return False
         may_be_call = self._format.bare_call_at_start and not self.answer.has_text_since_marker
-        if not may_be_call and self._bare_call:
-            may_be_call = yield from scanner.accept(self._bare_call)
+        if not may_be_call:
+            may_be_call = yield from self._accept_bare_call_start()
             scanner.seek(start)
         if not may_be_call:
             return False
         call = self._new_call(declared_only=True, tentative=not self._format.unmarked_calls)
         return (yield from self._read_call(call))
+
+    def _accept_bare_call_start(self) -> Reader[bool]:
+        if not self._bare_call or not (yield from self._scanner.accept(self._bare_call)):
+            return False
+        for continuation in self._format.bare_call_continuations:
+            if (yield from self._scanner.accept(continuation)):
+                return True
+        return not self._format.bare_call_continuations
 
     def _new_call(self, *, declared_only: bool, tentative: bool = False) -> CallBuilder:
         def accepts_name(name: str) -> bool:
@@ -209,6 +254,8 @@ class TurnStateMachine:
             return True
         if isinstance(following, Marker):
             yield from scanner.skip_space()
+            if following.role is Role.PART:  # the model is still writing the call
+                call.reject()
         closed = is_call_end(following)
         if closed:
             scanner.advance()

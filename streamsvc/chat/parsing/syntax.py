@@ -38,11 +38,13 @@ class OutputSyntax:
     optional: tuple[Marker, ...] = ()  # and may have these
     stop_tokens: tuple[str, ...] = ()  # tokens that end a turn, in case the generation config lacks them
     reasoning_padding: ReasoningPadding = _NO_PADDING
+    drops_stray_think_markers: bool = False  # in the answer: an empty block of reasoning, or a lone closer
 
     call: CallReader | None = None
 
     # A bare call is one without its opening marker. It counts only if it names a declared tool.
     bare_call: str | None = None  # look for one wherever the answer has this text
+    bare_call_continuations: tuple[str, ...] = ()  # if there are any, one must follow it, after any space
     bare_call_at_start: bool = False  # look for one at the start of the answer
     unmarked_calls: bool = False  # a bare call needs no closing marker either
 

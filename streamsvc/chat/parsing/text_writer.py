@@ -103,6 +103,11 @@ class TextWriter:
         if self._stop_filter:
             self._stop_filter.flush()
 
+    def note_stray_marker(self) -> None:
+        """A marker was dropped from the text. The whitespace around it stays only if more text follows."""
+        self._seen_marker = True
+        self.has_text_since_marker = False
+
     def end(self) -> None:
         """The output is over. Pending whitespace is text, unless it is all that follows a marker."""
         if self.has_text_since_marker or not self._seen_marker:

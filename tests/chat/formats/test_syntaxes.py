@@ -90,7 +90,7 @@ def test_xml_parameters_with_missing_or_quoted_tags(family, marked, expected):
     ("", [EMPTY]),
     ("\n⟦<arg_key>⟧city⟦</arg_key>⟧\n⟦<arg_value>⟧\nParis\n⟦</arg_value>⟧\n", city("\nParis\n")),
     ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧</arg_value>⟦</arg_value>⟧", city("</arg_value>")),
-    ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧Par", [("get_weather", '{"city": "Par')]),
+    ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧Par", city("Par")),
     ("⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧a⟦<arg_key>⟧b⟦</arg_value>⟧", city("a<arg_key>b")),
     (
         "⟦<arg_key>⟧city⟦</arg_key>⟧⟦<arg_value>⟧Paris⟦<arg_key>⟧days⟦</arg_key>⟧⟦<arg_value>⟧2⟦</arg_value>⟧",

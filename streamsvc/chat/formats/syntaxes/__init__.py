@@ -5,5 +5,5 @@
     bare_key_json    {city:⟦"⟧Paris⟦"⟧}         Gemma 4
 
 llguidance knows JSON. The other two have their grammars in `untyped_grammar` and `bare_key_json_grammar`,
-and their readers share `raw_values`.
+and their readers share `raw_values` and `literals`. `xml_parameters` finds the keys and values of Qwen's XML.
 """

@@ -1,7 +1,8 @@
 """Reads, enforces and writes calls whose arguments are JSON already.
 
 The arguments either stand alone, after the format has named the call, or are inside an envelope:
-`{"name": …, "arguments": {…}}`. The readers only find where the JSON ends, and copy it unaltered.
+`{"name": …, "arguments": {…}}`. The readers find where the JSON ends, and copy it. They alter only a raw
+control character in a string, such as a newline, which they escape.
 """
 
 import json
@@ -10,18 +11,26 @@ from json.encoder import encode_basestring
 
 from streamsvc.chat.formats.interface import PastCall
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
-from streamsvc.chat.grammar.schema_types import allowed_types
-from streamsvc.chat.markers import Marker
+from streamsvc.chat.grammar.schema_types import allowed_types, declared_keys
+from streamsvc.chat.markers import Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
 from streamsvc.chat.parsing.scanner import Reader, Scanner, Sink, is_call_end
 from streamsvc.protocol.text import well_formed
 
-_STRING_TEXT = re.compile(r'[^"\\]*+(?:\\.[^"\\]*+)*+', re.DOTALL)
+# By the string's quote. Each stops at whatever JSON may spell differently.
+_STRING_TEXT = {
+    '"': re.compile(r'[^"\\\x00-\x1f]*+(?:\\.[^"\\\x00-\x1f]*+)*+', re.DOTALL),
+    "'": re.compile(r"""[^'"\\\x00-\x1f]*"""),
+}
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+_ESCAPE_OR_CONTROL = re.compile(r"\\.|(?P<control>[\x00-\x1f])", re.DOTALL)
+_CLOSING_BRACKETS = re.compile(r"[\s}\]]*")
 _NOT_BRACKET_OR_QUOTE = re.compile(r'[^"{}\[\]]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _METADATA_KEYS = ("type", "id")  # some models copy these into the envelope from OpenAI's shape
+_METADATA_VALUES = ('"function"', '"call_')  # how their values then start
 
 
 def read_arguments(scanner: Scanner, call: CallBuilder) -> Reader[None]:
@@ -30,9 +39,10 @@ def read_arguments(scanner: Scanner, call: CallBuilder) -> Reader[None]:
     if item == "{":
         closing = yield from _copy_container(scanner, call, call.write)
         call.write_closing(closing)
+        yield from check_end(scanner, call)
     elif isinstance(item, str):  # not JSON: the client gets the text, and no `tool_end`
         yield from scanner.read_while(None, call.write)
-    else:
+    elif call.is_ended_by(item):
         call.write_closing("{}")
 
 
@@ -40,11 +50,12 @@ def read_envelope(scanner: Scanner, call: CallBuilder) -> Reader[None]:
     """Read the name and the arguments, in either order. Other members are taken for misplaced arguments."""
     if not (yield from scanner.accept("{")):
         return
-    other_members: dict[str, str] = {}  # their values as JSON text
+    other_members: list[tuple[str, str]] = []  # their values are JSON text
     has_arguments = False
     while (yield from scanner.skip_space()) == '"':
         key = yield from _read_decoded_string(scanner, call)
         if key is None or not (yield from scanner.accept(":")):
+            call.reject()
             return
         if key == "name" and call.name is None:
             name = yield from _read_decoded_string(scanner, call)
@@ -54,19 +65,34 @@ def read_envelope(scanner: Scanner, call: CallBuilder) -> Reader[None]:
             has_arguments = True
             yield from _read_enveloped_arguments(scanner, call)
         elif key in _METADATA_KEYS or call.name is not None:
-            other_members[key] = yield from _read_value(scanner, call)
+            other_members.append((key, (yield from _read_value(scanner, call))))
         else:  # this JSON is no call. Giving up at once lets it stream as text.
             return
         yield from scanner.accept(",")
 
-    closed = (yield from scanner.accept("}")) or is_call_end((yield from scanner.peek_past_space()))
-    if closed and not has_arguments:
+    closed = yield from scanner.accept("}")
+    following = yield from scanner.peek_past_space()
+    if not has_arguments and (closed or is_call_end(following)):
         call.write_closing("{}")
-    for key in _METADATA_KEYS:
-        is_argument = not has_arguments and allowed_types(call.parameters, key)
-        if not is_argument:
-            other_members.pop(key, None)
-    call.add_members([f'"{escape(key)}": {value}' for key, value in other_members.items()])
+    _add_misplaced_arguments(call, other_members, has_arguments)
+    if not closed:
+        if isinstance(following, str) or not (following.role is Role.CALL or call.is_ended_by(following)):
+            call.reject()
+    elif call.name is not None and not (yield from _is_at_next_envelope(scanner)):
+        yield from check_end(scanner, call)
+
+
+def check_end(scanner: Scanner, call: CallBuilder) -> Reader[None]:
+    """After the last brace, drop surplus brackets. Reject the call if its arguments seem to go on."""
+    start = scanner.tell()
+    following = yield from scanner.peek_past_space()
+    if following in ("}", "]"):
+        following = yield from scanner.read_while(_CLOSING_BRACKETS)
+        if isinstance(following, str):
+            scanner.seek(start)
+            call.reject()
+    elif following in (",", ":", '"', "'", "{", "["):
+        call.reject()
 
 
 def arguments_rule(lark: LarkBuilder, tool: Tool) -> Rule:
@@ -92,27 +118,60 @@ def escape(text: str) -> str:
     return encode_basestring(text)[1:-1]
 
 
-def copy_string(scanner: Scanner, call: CallBuilder, sink: Sink) -> Reader[bool]:
-    """Copy the string that the scanner is at, with its quotes. False if the call ends inside it."""
+def copy_string(scanner: Scanner, call: CallBuilder, sink: Sink, quote: str = '"') -> Reader[bool]:
+    """Copy the string that the scanner is at, as JSON. False if the call ends inside it."""
     scanner.advance()
     sink('"')
     while True:
-        item = yield from scanner.read_while(_STRING_TEXT, sink)
+        item = yield from scanner.read_while(_STRING_TEXT[quote], sink)
         if isinstance(item, Marker):
             if call.is_ended_by(item):
                 return False
+            if item.role is Role.PART:
+                call.reject()
             scanner.advance()
             sink(escape(item.spelling))
             continue
         scanner.advance()
-        sink(item)
-        if item == '"':
+        if item == quote:
+            sink('"')
             return True
-        # The item was a backslash at the end of its piece, so the character that it escapes is in the next.
+        if item != "\\":
+            sink(escape(item))
+            continue
         escaped = yield from scanner.peek()
-        if isinstance(escaped, str):
-            scanner.advance()
-            sink(escaped)
+        if isinstance(escaped, Marker):
+            sink(item)
+            continue
+        scanner.advance()
+        sink("'" if escaped == quote == "'" else item + escaped)
+
+
+def _add_misplaced_arguments(call: CallBuilder, members: list[tuple[str, str]], has_arguments: bool) -> None:
+    declared = set(declared_keys(call.parameters)) if members else set()
+    arguments = []
+    for key, value in members:
+        if key in _METADATA_KEYS:
+            may_be_argument = key in declared or (not has_arguments and allowed_types(call.parameters, key))
+            if not may_be_argument or value.startswith(_METADATA_VALUES):
+                continue
+            if has_arguments:  # it may as well describe the call
+                call.reject()
+        elif key in ("name", *_ARGUMENTS_KEYS) and key not in declared:
+            call.reject()  # the envelope has it twice
+        arguments.append(f'"{escape(key)}": {value}')
+    call.add_members(arguments)
+
+
+def _is_at_next_envelope(scanner: Scanner) -> Reader[bool]:
+    start = scanner.tell()
+    yield from scanner.accept(",")
+    found = False
+    if (yield from scanner.accept("{")):
+        for key in ("name", *_ARGUMENTS_KEYS, *_METADATA_KEYS):
+            found = found or (yield from scanner.accept(f'"{key}"'))
+    scanner.seek(start)
+    return found
 
 
 def _copy_container(scanner: Scanner, call: CallBuilder, sink: Sink) -> Reader[str]:
@@ -142,7 +201,12 @@ def _read_enveloped_arguments(scanner: Scanner, call: CallBuilder) -> Reader[Non
     if value in ("null", '""'):
         call.write_closing("{}")
     else:  # some models encode their arguments twice, as a string of JSON
-        call.write_closing(_decode_string(value) or value)
+        json_text = (_decode_string(value) or value).strip()
+        call.write_closing(_STRING.sub(_escape_controls, json_text))
+
+
+def _escape_controls(string: re.Match[str]) -> str:
+    return _ESCAPE_OR_CONTROL.sub(lambda found: escape(found[0]) if found["control"] else found[0], string[0])
 
 
 def _read_value(scanner: Scanner, call: CallBuilder) -> Reader[str]:

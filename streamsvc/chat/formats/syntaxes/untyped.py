@@ -7,19 +7,23 @@ import json
 import re
 
 from streamsvc.chat.formats.syntaxes.json_calls import escape
-from streamsvc.chat.formats.syntaxes.raw_values import (
-    AcceptEnd,
-    PythonConstantFilter,
-    parse_literal,
-    read_raw_text,
+from streamsvc.chat.formats.syntaxes.literals import JsonLiteral, LiteralTranscriber, parse_literal
+from streamsvc.chat.formats.syntaxes.raw_values import AcceptEnd, read_raw_text
+from streamsvc.chat.grammar.schema_types import (
+    allowed_types,
+    allows_container,
+    declared_keys,
+    enum_strings,
+    required_keys,
 )
-from streamsvc.chat.grammar.schema_types import allowed_types, enum_strings
+from streamsvc.chat.markers import Marker
 from streamsvc.chat.parsing.call_builder import CallBuilder
 from streamsvc.chat.parsing.scanner import Reader, Scanner
 
 _NULL_SPELLINGS = ("null", "None")
 _CONTAINER_TYPES = {"[": "array", "{": "object"}
 _MAX_BUFFERED_PIECES = 256  # after this many, an array or an object starts to stream
+_GARBLED_KEY = re.compile(r"""\A\s*\Z|[<"\x00-\x1f]""")
 
 
 def write_value(value: object) -> str:
@@ -28,92 +32,166 @@ def write_value(value: object) -> str:
 
 
 class UntypedArguments:
-    """Writes a call's arguments as a JSON object, one member at a time.
-
-    A value is buffered until its type is known. A string is known early, and then streams. So does an
-    array or object that grows long, though it can then no longer fall back to being a string.
-    """
+    """Writes a call's arguments as a JSON object, one member at a time."""
 
     def __init__(self, call: CallBuilder, *, strips_final_newline: bool = False) -> None:
+        self.keys: set[str] = set()  # of the members so far
+        self.declared_keys = frozenset(declared_keys(call.parameters))
         self._call = call
+        self._lacks_closer = False
         self._strips_final_newline = strips_final_newline
-        self._has_members = False
 
         # The rest describes the current value.
-        self._allowed_types: set[str] = set()
-        self._enum_strings: set[str] = set()
-        self._buffer: list[str] | None = None  # None once the value streams
-        self._container: PythonConstantFilter | None = None  # set if it streams as an array or object
-        self._newline_pending = False  # the newline is dropped if the value's terminator follows
+        self._key = ""
+        self._parts: list[str] = []  # as the model wrote them
+
+    @property
+    def is_at_line_start(self) -> bool:
+        return not self._parts or self._parts[-1].endswith("\n")
+
+    def value_text(self) -> str:
+        return "".join(self._parts)
+
+    def expects_key(self, key: str) -> bool:
+        """Whether the tool declares this parameter, or declares none."""
+        return key in self.declared_keys or not self.declared_keys
 
     def begin_member(self, key: str) -> None:
-        separator = ", " if self._has_members else "{"
+        if key not in self.declared_keys:
+            unwrapped = key.strip().strip("\"'")
+            if unwrapped in self.declared_keys:
+                key = unwrapped
+            elif _GARBLED_KEY.search(key):
+                self._call.reject()
+        separator = ", " if self.keys else "{"
         self._call.write(f'{separator}"{escape(key)}": ')
-        self._has_members = True
-        self._allowed_types = allowed_types(self._call.parameters, key) or {"string"}
-        self._enum_strings = enum_strings(self._call.parameters, key)
-        self._buffer = []
-        self._container = None
-        self._newline_pending = False
+        self.keys.add(key)
+        self._key = key
+        self._parts = []
 
     def read_value(
-        self, scanner: Scanner, plain_text: re.Pattern[str] | None, accept_end: AcceptEnd
+        self,
+        scanner: Scanner,
+        plain_text: re.Pattern[str] | None,
+        accept_end: AcceptEnd,
+        key_opener: Marker | None = None,
     ) -> Reader[bool]:
         """Read a value and its terminator, as `read_raw_text` does. False if the call ends first."""
-        terminated = yield from read_raw_text(scanner, self._call, plain_text, accept_end, self._add_text)
+        value = _Value(self._call, self._key)
+
+        def add_text(text: str) -> None:
+            previous = self._parts[-1] if self._parts else ""
+            self._parts.append(text)
+            if self._strips_final_newline:  # a newline waits, and is dropped if the terminator follows
+                text = ("\n" if previous.endswith("\n") else "") + text.removesuffix("\n")
+            value.write(text)
+
+        terminated = yield from read_raw_text(
+            scanner, self._call, plain_text, accept_end, add_text, key_opener
+        )
         if terminated:
-            self._end_value()
+            value.end()
         elif scanner.truncated:
-            self._stream_if_container()
+            value.flush_container()
         else:
-            self._stream_as_string()
+            value.stream_as_string()
         return terminated
 
+    def note_missing_closer(self) -> None:
+        """The current value has no closer. If it has no text either, it is missing and not empty."""
+        self._lacks_closer = True
+        if not self.value_text().strip():
+            self._call.reject()
+
     def end(self) -> None:
-        self._call.write_closing("}" if self._has_members else "{}")
+        # Markup in a value is believed to be a quotation only if nothing is missing from the call.
+        lacks_parameter = not required_keys(self._call.parameters) <= self.keys
+        if self._call.quotes_markup and (self._lacks_closer or lacks_parameter):
+            self._call.reject()
+        self._call.write_closing("}" if self.keys else "{}")
 
-    def _add_text(self, text: str) -> None:
-        if self._newline_pending:
-            text = "\n" + text
-            self._newline_pending = False
-        if self._strips_final_newline and text[-1] == "\n":
-            text = text[:-1]
-            self._newline_pending = True
 
+class _Value:
+    """Writes one value as JSON.
+
+    It is buffered while it may be something other than a string. An array or object that grows long streams
+    too, though it can then no longer fall back to being a string.
+    """
+
+    def __init__(self, call: CallBuilder, key: str) -> None:
+        self._call = call
+        self._key = key
+        self._allowed_types = allowed_types(call.parameters, key) or {"string"}
+        self._buffer: list[str] | None = []  # None once the value streams
+        self._first_char = ""  # after any whitespace
+        self._probe = LiteralTranscriber(lambda json_text: None)  # finds where the text stops being a literal
+        self._container: LiteralTranscriber | None = None  # set if it streams as an array or object
+
+    def write(self, text: str) -> None:
         if self._container:
             self._container.write(text)
         elif self._buffer is None:
             self._call.write(escape(text))
         else:
             self._buffer.append(text)
-            if "string" in self._allowed_types and not _may_become_null("".join(self._buffer)):
-                self._stream_as_string()
-            elif len(self._buffer) == _MAX_BUFFERED_PIECES:
+            self._first_char = self._first_char or text.lstrip()[:1]
+            self._probe.write(text)
+            if self._is_string(self._buffer):
+                self.stream_as_string()
+            elif len(self._buffer) >= _MAX_BUFFERED_PIECES:
                 self._stream_if_container()
 
-    def _end_value(self) -> None:
+    def end(self) -> None:
         if self._container:
-            self._container.end()
+            if not self._container.end():
+                self._call.reject()
             return
         text = "".join(self._buffer or ())
-        literal = parse_literal(text) if text and text not in self._enum_strings else None
-        if literal and literal.type_name != "string" and literal.type_name in self._allowed_types:
+        literal = parse_literal(text) if text else None
+        if literal and self._allows(literal) and text not in enum_strings(self._call.parameters, self._key):
             self._call.write(literal.json_text)
         else:
-            self._stream_as_string()
+            self.stream_as_string()
             self._call.write('"')
 
-    def _stream_as_string(self) -> None:
+    def stream_as_string(self) -> None:
         if self._buffer is not None:
             self._call.write('"' + escape("".join(self._buffer)))
             self._buffer = None
 
+    def flush_container(self) -> None:
+        """The output was cut off. Pass on what there is of an array or object."""
+        self._stream_if_container()
+        if self._container:
+            self._container.end()
+
+    def _is_string(self, buffer: list[str]) -> bool:
+        """Whether the value is a string, however it goes on."""
+        if self._probe.failed:
+            return True
+        if "string" not in self._allowed_types:
+            return False
+        if not self._first_char:
+            allows_containers = not self._allowed_types.isdisjoint(_CONTAINER_TYPES.values())
+            is_empty = not any(buffer)
+            return not (allows_containers or is_empty) or len(buffer) >= _MAX_BUFFERED_PIECES
+        return not self._opens_container() and not _may_become_null("".join(buffer))
+
+    def _opens_container(self) -> bool:
+        return _CONTAINER_TYPES.get(self._first_char) in self._allowed_types
+
+    def _allows(self, literal: JsonLiteral) -> bool:
+        if literal.type_name == "string" or literal.type_name not in self._allowed_types:
+            return False
+        if "string" in self._allowed_types and literal.type_name in _CONTAINER_TYPES.values():
+            return allows_container(self._call.parameters, self._key, literal.value)
+        return True
+
     def _stream_if_container(self) -> None:
-        text = "".join(self._buffer or ()).lstrip()
-        if _CONTAINER_TYPES.get(text[:1]) in self._allowed_types:
+        if self._buffer is not None and self._opens_container():
+            self._container = LiteralTranscriber(self._call.write)
+            self._container.write("".join(self._buffer).lstrip())
             self._buffer = None
-            self._container = PythonConstantFilter(self._call.write)
-            self._container.write(text)
 
 
 def _may_become_null(text: str) -> bool:
