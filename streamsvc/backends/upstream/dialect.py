@@ -3,6 +3,7 @@
 `handshake.py` chooses the dialect, and `backend.py` runs jobs through it.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -20,6 +21,8 @@ EventParser = Callable[[bytes, Output], None]
 
 # What an error message calls the features that need a grammar.
 GRAMMAR_FEATURES = "enforcing `tool_choice`, `strict` tools, `parallel_tool_calls` or `response_format`"
+
+_START_RULE = re.compile(r"^start: (.*)$", re.MULTILINE)
 
 
 class ModelCard(Struct):
@@ -50,6 +53,9 @@ class Dialect(ABC):
     async def detokenize(self, ids: list[int]) -> str:
         """The text of these ids in the engine's own vocabulary, control tokens included."""
 
+    async def probe(self) -> None:  # noqa: B027
+        """Try out whatever the engine's settings don't tell. Its vocabulary has been checked by now."""
+
     @abstractmethod
     def request_body(self, job: Job) -> Json:
         """Raises `RequestError` if the job asks for something that the engine would not honour."""
@@ -74,6 +80,18 @@ def common_sampling(sampling: Sampling) -> Json:
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
     }
+
+
+def grammar_with_stop_ids(grammar: str, stop_ids: frozenset[int]) -> str:
+    """Let any stop id follow the grammar's end.
+
+    An engine allows only its tokenizer's end token there, and many models end a turn with another.
+    The stop id is optional, for an engine that allows it anyway.
+    """
+    if not stop_ids:
+        return grammar
+    ending = f"<[{','.join(map(str, sorted(stop_ids)))}]>?"
+    return _START_RULE.sub(lambda start: f"start: ({start[1]}) {ending}", grammar, count=1)
 
 
 def likeliest(candidates: Iterable[tuple[int, float]], job: Job) -> list[tuple[int, float]]:

@@ -40,6 +40,7 @@ async def handshake(
     dialect = dialect_type(client, card, table)
     max_len = await dialect.load_settings()
     await _check_vocabulary(dialect, table)
+    await dialect.probe()
     return dialect, max_len
 
 

@@ -12,6 +12,7 @@ from streamsvc.backends.upstream.dialect import (
     Dialect,
     EventParser,
     common_sampling,
+    grammar_with_stop_ids,
     likeliest,
 )
 from streamsvc.backends.upstream.errors import translate_error, upstream_failed
@@ -39,12 +40,17 @@ class _SglangLogprob(Struct, array_like=True):
     id: int
 
 
+class _SglangCandidate(Struct, array_like=True):
+    logprob: float | None  # A token that is masked has minus infinity, which is sent as null.
+    id: int
+
+
 class _SglangMetaInfo(Struct):
     completion_tokens: int = 0
     cached_tokens: int = 0
     finish_reason: _SglangFinishReason | None = None
     output_token_logprobs: list[_SglangLogprob] = []
-    output_top_logprobs: list[list[_SglangLogprob] | None] = []
+    output_top_logprobs: list[list[_SglangCandidate] | None] = []
 
 
 class _SglangChunk(Struct):
@@ -142,7 +148,7 @@ class SglangDialect(Dialect):
             if server.grammar_backend != "llguidance" or server.reasoning_parser:
                 advice = "start it with --grammar-backend llguidance and no --reasoning-parser"
                 raise self.unsupported(GRAMMAR_FEATURES, advice=advice)
-            params["ebnf"] = job.constraint.grammar
+            params["ebnf"] = grammar_with_stop_ids(job.constraint.grammar, job.stop_ids)
         return params
 
 
@@ -151,6 +157,6 @@ def _last_logprobs(meta: _SglangMetaInfo, count: int, job: Job) -> list[Position
     top_logprobs = meta.output_top_logprobs[-count:] or [None] * count
     positions = []
     for sampled, top in zip(meta.output_token_logprobs[-count:], top_logprobs, strict=False):
-        candidates = [(entry.id, entry.logprob) for entry in top or ()]
+        candidates = [(entry.id, entry.logprob) for entry in top or () if entry.logprob is not None]
         positions.append([(sampled.id, sampled.logprob), *likeliest(candidates, job)])
     return positions

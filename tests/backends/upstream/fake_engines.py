@@ -1,11 +1,13 @@
-"""Fake servers that follow the source of vLLM 0.33 and SGLang 0.5.23, and generate scripted tokens."""
+"""Fake servers that follow the source of vLLM and SGLang, and generate scripted tokens."""
 
 import asyncio
 import json
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 
 from aiohttp import web
 from llguidance import LLMatcher, grammar_from
+from llguidance.hf import from_tokenizer
 
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.backends.upstream import UpstreamOptions
@@ -23,8 +25,8 @@ class FakeEngine:
     An answer is a status with a body, or a list of events, among which `HANG` and `DROP` may be.
     """
 
-    def __init__(self, marked="Hi⟦<|im_end|>⟧", *, key=None, **settings):
-        self.family = Family("tiny-qwen3")
+    def __init__(self, marked="Hi⟦<|im_end|>⟧", *, family="tiny-qwen3", key=None, **settings):
+        self.family = Family(family)
         self.script = self.family.ids(marked)
         self.key = key
         self.settings = settings
@@ -55,13 +57,14 @@ class FakeEngine:
             return web.json_response(answer[1], status=answer[0])
         return await self._stream(request, answer)
 
-    def tokens(self, limit, stop_ids):
+    def tokens(self, limit, stop_ids, grammar=None):
         """Each id that is generated, with its finish reason."""
-        for count, id in enumerate(self.script, 1):
+        script = _masked(self.script, grammar, self.family) if grammar else self.script
+        for count, id in enumerate(script, 1):
             if id in stop_ids:
                 yield id, "stop"
                 return
-            if count in (limit, len(self.script)):
+            if count in (limit, len(script)):
                 yield id, "length"
                 return
             yield id, None
@@ -88,8 +91,26 @@ class FakeEngine:
             self.open_streams -= 1
 
 
-def _check_grammar(source):
-    assert not LLMatcher.validate_grammar(grammar_from("grammar", source))
+@cache
+def _grammar_tokenizer(family):
+    """As in both engines, its only end token is the tokenizer's own."""
+    return from_tokenizer(family.tokenizer)
+
+
+def _masked(script, grammar, family):
+    """The script under a grammar. The lowest allowed id replaces one that is masked, and follows the last."""
+    matcher = LLMatcher(_grammar_tokenizer(family), grammar_from("grammar", grammar), log_level=0)
+    assert not matcher.is_error()
+    ids = []
+    for wanted in [*script, *[None] * 4]:
+        allowed = [id for id, bias in enumerate(matcher.compute_logit_bias()) if bias]
+        ids.append(wanted if wanted in allowed else allowed[0])
+        matcher.consume_token(ids[-1])
+    return ids
+
+
+def _vllm_error(message, status):
+    return {"error": {"message": message, "type": "Error", "param": None, "code": status}}
 
 
 class Vllm(FakeEngine):
@@ -109,16 +130,37 @@ class Vllm(FakeEngine):
         assert body["model"] == "theirs"
         assert body["return_token_ids"] is True
         assert body["top_k"] >= 0
-        if "structured_outputs" in body:
-            _check_grammar(body["structured_outputs"]["grammar"])
+        salt = body.get("cache_salt", "")
+        if len(salt) > 128 or set(salt) & set("@/\\\0"):
+            return 400, _vllm_error("bad cache_salt", 400)
+        if body["temperature"] > 2:
+            return 400, _vllm_error("temperature must be in [0, 2]", 400)
+        if len(body.get("logit_bias", ())) > 1024:
+            self.healthy = False
+            return [_vllm_error("the engine died", 500)]
+        grammar = body.get("structured_outputs", {}).get("grammar")
+        if grammar and self.settings.get("grammar_backend") == "xgrammar":
+            return [_vllm_error("invalid grammar", 400)]
+        if self._is_reasoning_after(body["prompt"]):
+            grammar = None
         events = [self.chunk([], prompt_token_ids=body["prompt"])]
-        for id, finish in self.tokens(body.get("max_tokens", 16), body["stop_token_ids"]):
+        for id, finish in self.tokens(body.get("max_tokens", 16), body["stop_token_ids"], grammar):
             scores = {
                 "token_logprobs": [-1.0],
                 "top_logprobs": [{f"token_id:{id}": -1.0, "token_id:7": -0.5}],
             }
             events.append(self.chunk([id], finish, logprobs=scores if "logprobs" in body else None))
         return [*events, {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 3}}}]
+
+    def _is_reasoning_after(self, prompt):
+        """Whether the reasoning parser, if there is one, holds a grammar back."""
+        control = self.family.control
+        match self.settings.get("reasoning_parser"):
+            case "qwen3":
+                return control["</think>"] not in prompt
+            case "gemma4":
+                return control["<|channel>"] in prompt and control["<channel|>"] not in prompt
+        return False
 
 
 class Sglang(FakeEngine):
@@ -144,16 +186,16 @@ class Sglang(FakeEngine):
         params = body["sampling_params"]
         if not params.keys() <= self._KEYS or params["top_k"] == 0:
             return 400, {"error": "bad sampling_params"}
-        if "ebnf" in params:
-            _check_grammar(params["ebnf"])
+        grammar = params.get("ebnf")
+        masked = [[None, 8, None]] if grammar else []  # its logprob of minus infinity is sent as null
         events = []
         ids = []
-        for id, finish in self.tokens(params.get("max_new_tokens", 128), params["stop_token_ids"]):
+        for id, finish in self.tokens(params.get("max_new_tokens", 128), params["stop_token_ids"], grammar):
             ids.append(id)
             sent = [id] if self.settings.get("incremental_streaming_output") else list(ids)
             scores = {
                 "output_token_logprobs": [[-1.0, id, None] for id in sent],
-                "output_top_logprobs": [[[-1.0, id, None], [-0.5, 7, None]] for id in sent],
+                "output_top_logprobs": [[[-1.0, id, None], [-0.5, 7, None], *masked] for id in sent],
             }
             events.append(self.chunk(sent, finish, len(ids), **scores if "return_logprob" in body else {}))
         return events
@@ -180,5 +222,8 @@ def in_front_of(url, folder, max_model_len=None, **options):
 
 @asynccontextmanager
 async def pipeline_over(fake, **options):
+    """The fake's `upcoming` and `bodies` leave out whatever is generated at start-up."""
+    upcoming, fake.upcoming = fake.upcoming, []
     async with running(fake) as url, in_front_of(url, fake.family.folder, **options) as pipeline:
+        fake.upcoming, fake.bodies = upcoming, []
         yield pipeline

@@ -6,12 +6,17 @@ from functools import partial
 import pytest
 
 from streamsvc import LLM, LoadError, RequestError
+from streamsvc.backends.interface import Job, Sampling
 from tests.backends.upstream.fake_engines import DROP, HANG, Sglang, Vllm, in_front_of, pipeline_over, running
+from tests.chat.outputs import CALL, answer
 from tests.families import Family, tool
 from tests.server.serving import HELLO, eventually
 
 INCREMENTAL = partial(Sglang, incremental_streaming_output=True)
 each_engine = pytest.mark.parametrize("engine", [Vllm, Sglang, INCREMENTAL], ids=["vllm", "sglang", "deltas"])
+ENFORCING_SGLANG = partial(Sglang, grammar_backend="llguidance")
+each_enforcing_engine = pytest.mark.parametrize("engine", [Vllm, ENFORCING_SGLANG], ids=["vllm", "sglang"])
+ANY_JSON = {"response_format": {"type": "json_object"}}
 HI = Family("tiny-qwen3").ids("Hi")
 
 
@@ -55,7 +60,7 @@ async def test_every_sampling_value_is_sent_in_each_engines_words():
     assert sglang.bodies[0]["sampling_params"].items() >= expected.items()
 
 
-@pytest.mark.parametrize("engine", [Vllm, partial(Sglang, grammar_backend="llguidance")])
+@each_enforcing_engine
 async def test_a_grammar_is_passed_on(engine):
     fake = engine()
     async with pipeline_over(fake) as pipeline:
@@ -66,9 +71,88 @@ async def test_a_grammar_is_passed_on(engine):
     )
 
 
+@each_enforcing_engine
+@pytest.mark.parametrize(
+    ("format", "stop"),
+    [
+        ("gemma4", "<turn|>"),
+        ("gemma4", "<|tool_response>"),
+        ("glm", "<|user|>"),
+        ("glm", "<|observation|>"),
+        ("harmony", "<|call|>"),
+        ("harmony", "<|return|>"),
+        ("qwen3", "<|im_end|>"),
+    ],
+)
+async def test_any_stop_token_may_end_a_grammar(engine, format, stop):
+    family = Family(f"tiny-{format}")
+    fake = engine("", family=family.name)
+    async with pipeline_over(fake) as pipeline:
+        for marked, fields in [
+            (CALL[format], {"tools": [tool()], "tool_choice": "required"}),
+            (answer(family, "Hello"), {"tools": [tool()], "parallel_tool_calls": False}),
+            (answer(family, '{"a": 1}'), ANY_JSON),
+        ]:
+            fake.script = family.ids(f"{marked}⟦{stop}⟧")
+            reply = await chat(pipeline, enable_thinking=False, **fields)
+            assert reply.token_ids == fake.script
+
+
+async def test_a_stop_token_cannot_end_a_grammar_early():
+    fake = Vllm('{"a": ⟦<turn|>⟧', family="tiny-gemma4")
+    async with pipeline_over(fake) as pipeline:
+        reply = await chat(pipeline, enable_thinking=False, **ANY_JSON)
+    assert fake.script[-1] not in reply.token_ids
+
+
+async def test_sglang_leaves_masked_tokens_out_of_the_likeliest():
+    async with pipeline_over(ENFORCING_SGLANG("{}⟦<|im_end|>⟧")) as pipeline:
+        reply = await chat(pipeline, enable_thinking=False, logprobs=True, top_logprobs=3, **ANY_JSON)
+    assert reply.content == "{}"
+    assert [top.id for top in reply.logprobs[0].top] == [7, reply.token_ids[0]]
+
+
+async def test_vllm_takes_any_salt_and_values_at_its_limits():
+    salts = ["team/a@example.org", "x" * 1024, "x" * 1023 + "é", "team/a@example.org"]
+    fake = Vllm()
+    async with pipeline_over(fake) as pipeline:
+        for salt in salts:
+            assert (await chat(pipeline, cache_salt=salt, temperature=2)).content == "Hi"
+    sent = [body["cache_salt"] for body in fake.bodies]
+    assert [sent.index(salt) for salt in sent] == [0, 1, 2, 0]
+
+
+async def test_vllm_is_not_sent_a_logit_bias_that_would_kill_it():
+    def job(count):  # A request can't have so many ids of the tiny vocabulary.
+        return Job(HI, max_tokens=1, sampling=Sampling(logit_bias=dict.fromkeys(range(count), 1)))
+
+    async with pipeline_over(Vllm()) as pipeline:
+        pipeline.backend.check(job(1024))
+        with pytest.raises(RequestError, match="more than 1,024 ids") as refusal:
+            pipeline.backend.check(job(1025))
+    assert (refusal.value.status, refusal.value.param) == (400, "logit_bias")
+
+
+async def test_a_reasoning_parser_is_logged_and_is_looked_for_again_after_a_restart(caplog):
+    fake = Vllm("{}⟦<|im_end|>⟧", reasoning_parser="qwen3")
+    async with pipeline_over(fake) as pipeline:
+        assert "--reasoning-parser" in caplog.text
+        assert (await chat(pipeline)).content == "{}"
+        fake.healthy = False
+        await eventually(lambda: pipeline.backend.fault)
+        fake.settings.clear()
+        fake.healthy = True
+        await eventually(lambda: not pipeline.backend.fault)
+        assert (await chat(pipeline, **ANY_JSON)).content == "{}"
+
+
 @pytest.mark.parametrize(
     ("engine", "fields", "cause"),
     [
+        (Vllm, {"temperature": 2.01}, "above 2"),
+        (partial(Vllm, reasoning_parser="qwen3"), ANY_JSON, "no --reasoning-parser"),
+        (partial(Vllm, "Hi", family="tiny-gemma4", reasoning_parser="gemma4"), ANY_JSON, "reasoning-parser"),
+        (partial(Vllm, grammar_backend="xgrammar"), ANY_JSON, "backend guidance"),
         (Vllm, {"thinking_budget": 5}, "thinking_budget"),
         (Sglang, {"response_format": {"type": "json_object"}}, "--grammar-backend llguidance"),
         (Sglang, {"seed": 1, "temperature": 1}, "--enable-deterministic-inference"),
