@@ -21,6 +21,14 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+_THINKING_PART_TYPES = (
+    "thinking",
+    "think",
+    "redacted_thinking",
+    "reasoning",
+    "reasoning_text",
+    "reasoning_content",
+)
 _MAX_ENTRIES = {
     "messages": limits.MAX_MESSAGES,
     "input": limits.MAX_INPUT_ITEMS,
@@ -138,6 +146,13 @@ class Part(Struct):
 
     type: str = "text"
     text: str | None = None
+    refusal: str | None = None
+    # Clients differ in which field holds the text of a thinking part, and in how they nest it.
+    thinking: Any = None
+    think: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    content: Any = None
 
 
 class _CalledFunctionShape(Struct):
@@ -243,7 +258,35 @@ def _check_message(message: _MessageShape, where: str) -> None:
     if message.tool_calls and message.role != "assistant":
         raise RequestError(f"{where} has `tool_calls`, which only an assistant makes", param=where)
     if isinstance(message.content, list):
-        text_of(message.content, where)  # refuses any part that is not text
+        read_parts = split_answer if message.role == "assistant" else text_of
+        read_parts(message.content, where)  # refuses any part that it can't read
+
+
+def split_answer(content: str | Sequence[str | Part], where: str) -> tuple[str, str]:
+    """The reasoning and the text of an assistant's content."""
+    thoughts = []
+    texts = []
+    for part in [content] if isinstance(content, str) else content:
+        if isinstance(part, Part) and part.type in _THINKING_PART_TYPES:
+            fields = (part.thinking, part.think, part.reasoning, part.reasoning_content, part.content)
+            thoughts.append(_thought_text(next(filter(None, fields), part.text), where))
+        else:
+            texts.append(_part_text(part, where))
+    return "".join(thoughts), "".join(texts)
+
+
+def _thought_text(value: Any, where: str) -> str:
+    """Empty for a part that has only a signature, a summary or encrypted data."""
+    match value:
+        case None:
+            return ""
+        case str():
+            return value
+        case {"text": str(text)}:
+            return text
+        case list():
+            return "".join(_thought_text(item, where) for item in value)
+    raise RequestError(f"{where} has a thinking part that holds something other than text", param=where)
 
 
 def text_of(content: str | Sequence[str | Part], where: str) -> str:
@@ -256,6 +299,8 @@ def text_of(content: str | Sequence[str | Part], where: str) -> str:
 def _part_text(part: str | Part, where: str) -> str:
     if isinstance(part, str):
         return part
+    if part.type == "refusal" and part.refusal is not None:
+        return part.refusal
     if part.type not in _TEXT_PART_TYPES:
         problem = f"{where} has a part of type {part.type!r}, which is not supported: only text is"
         raise RequestError(_shorten(problem), code="unsupported_content", param=where)

@@ -118,6 +118,7 @@ class Encoder:
         """A function that renders these normalised messages, repaired. Every prompt goes through here."""
         past_calls = PastCalls(self._write_calls, self._stand_ins)
         repaired = self._repairs.to_messages(messages, past_calls.into_content)
+        variables = self._repairs.to_variables(variables)
 
         def render(tools: list[Json]) -> Iterator[str]:
             repaired_tools = self._repairs.to_tools(tools)

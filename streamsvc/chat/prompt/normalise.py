@@ -7,7 +7,9 @@ role. Arguments are a valid JSON object, as text or parsed, and results follow t
 import re
 from itertools import groupby, takewhile
 
-from streamsvc.protocol.request import Json
+import msgspec
+
+from streamsvc.protocol.request import Json, Part, split_answer, text_of
 from streamsvc.protocol.text import as_object
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -53,7 +55,7 @@ def _normalise_message(sent: Json, inline_reasoning: re.Pattern[str] | None) -> 
         message["role"] = "system"
     content = message.setdefault("content", "")
     if not isinstance(content, str):
-        message["content"] = "".join(part if isinstance(part, str) else part["text"] for part in content)
+        message = _with_parts_joined(message)
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_normalise_call(call) for call in calls]
 
@@ -66,6 +68,17 @@ def _normalise_message(sent: Json, inline_reasoning: re.Pattern[str] | None) -> 
     if reasoning or message.keys() & _REASONING_FIELDS:
         return with_reasoning(message, reasoning)
     return message
+
+
+def _with_parts_joined(message: Json) -> Json:
+    parts = msgspec.convert(message["content"], list[str | Part])
+    if message["role"] != "assistant":
+        return message | {"content": text_of(parts, "messages")}
+    thought, text = split_answer(parts, "messages")
+    reasoning = reasoning_of(message)
+    if thought.strip() not in reasoning:  # some clients send the reasoning in both places
+        message = with_reasoning(message, join_paragraphs(reasoning, thought))
+    return message | {"content": text}
 
 
 def _normalise_call(call: Json) -> Json:

@@ -4,16 +4,25 @@
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
 from streamsvc.chat.prompt import repairs, samples
 from streamsvc.chat.prompt.normalise import with_reasoning
-from streamsvc.chat.prompt.repairs import PreambleContext, PreambleRepair, Repairs
+from streamsvc.chat.prompt.repairs import (
+    EffortSetting,
+    Opening,
+    PreambleContext,
+    PreambleRepair,
+    Repairs,
+    opening_of,
+)
 from streamsvc.chat.prompt.samples import ANSWER, ARGUMENTS, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM
+from streamsvc.chat.prompt.schema_probing import probe_hidden_schemas
 from streamsvc.chat.template.rendering import Template
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.request import Json
+from streamsvc.protocol.request import Json, thinking_switches
 
 _PREAMBLE_CONTEXTS = [PreambleContext(*flags) for flags in product((False, True), repeat=3)]
 
@@ -22,6 +31,16 @@ _PREAMBLE_REPAIRS = (repairs.keep_preamble, repairs.move_preamble_to_reasoning, 
 
 # Some templates skip a tool's parameter if it has one of these names.
 _SCHEMA_KEYWORDS = ("type", "description", "properties", "required", "nullable", "items", "enum")
+
+# The ways to go on after a system message without the user, each with the word that shows its first message.
+_OPENINGS: list[tuple[list[Json], str]] = [
+    ([], SYSTEM["content"]),
+    ([ANSWER], ANSWER["content"]),
+    ([CALL, RESULT], ARGUMENTS[samples.PARAMETER]),
+    ([RESULT], RESULT["content"]),
+]
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # from the least to the most
 
 
 def probe_repairs(template: Template, *, with_tools: bool) -> Repairs:
@@ -40,7 +59,7 @@ class _TemplateProbe:
         shows = self._shows
         shows_calls = shows([QUESTION, CALL, RESULT], ARGUMENTS[samples.PARAMETER])
         before_result = CALL if shows_calls else ANSWER
-        return replace(
+        found = replace(
             self._argument_repairs,
             shows_tools=samples.TOOL_WORD in self._render([QUESTION]).casefold(),  # it may respell the name
             shows_calls=shows_calls,
@@ -55,7 +74,10 @@ class _TemplateProbe:
             shows_repeated_roles=shows([QUESTION, FOLLOW_UP], QUESTION["content"], FOLLOW_UP["content"]),
             preamble_repairs={context: self._preamble_repair(context) for context in _PREAMBLE_CONTEXTS},
             parameter_aliases=self._parameter_aliases(),
+            hidden_schemas=probe_hidden_schemas(lambda tool: self._render([QUESTION], tool=tool)),
+            nearest_efforts=self._nearest_efforts(thinking=True) | self._nearest_efforts(thinking=False),
         )
+        return replace(found, openings_needing_user=frozenset(self._openings_needing_user(found)))
 
     def _probe_arguments(self) -> Repairs:
         """Whether a call's arguments may be given as an object, as JSON text, or as either."""
@@ -91,12 +113,39 @@ class _TemplateProbe:
 
     def _parameter_aliases(self) -> dict[str, str]:
         def shows_parameter(name: str) -> bool:
-            return samples.PARAMETER_DESCRIPTION in self._render([QUESTION], parameter=name)
+            return samples.PARAMETER_DESCRIPTION in self._render([QUESTION], tool=samples.tool(name))
 
         if not shows_parameter(samples.PARAMETER):  # it shows no parameters, whatever their names
             return {}
         suffix = self._template.stand_ins.alias_suffix
         return {name: name + suffix for name in _SCHEMA_KEYWORDS if not shows_parameter(name)}
+
+    def _openings_needing_user(self, other_repairs: Repairs) -> Iterator[Opening]:
+        """The openings that the template refuses or loses, but shows after an empty user's message."""
+        for (first_messages, word), later_messages in product(_OPENINGS, ([], [FOLLOW_UP])):
+            messages = [SYSTEM, *first_messages, *later_messages]
+            opening = opening_of(messages)
+            with_user = replace(other_repairs, openings_needing_user=frozenset([opening]))
+            is_shown = word in self._render(other_repairs.to_messages(messages))
+            if not is_shown and word in self._render(with_user.to_messages(messages)):
+                yield opening
+
+    def _nearest_efforts(self, *, thinking: bool) -> dict[EffortSetting, str]:
+        """Of two efforts that are equally near, the higher is taken. "none" replaces no other."""
+        switches = thinking_switches(thinking)
+        refused = [
+            effort
+            for effort in _EFFORTS
+            if not self._render([QUESTION], variables=switches | {"reasoning_effort": effort})
+        ]
+        highest_first = [effort for effort in reversed(_EFFORTS) if effort not in (*refused, "none")]
+        if not highest_first:
+            return {}
+
+        def nearest(effort: str) -> str:
+            return min(highest_first, key=lambda other: abs(_EFFORTS.index(other) - _EFFORTS.index(effort)))
+
+        return {EffortSetting(effort, thinking): nearest(effort) for effort in refused}
 
     def _shows(self, messages: list[Json], *words: str) -> bool:
         """Whether the conversation renders, with these words in this order."""
@@ -104,10 +153,12 @@ class _TemplateProbe:
         positions = [text.find(word) for word in words]
         return -1 not in positions and positions == sorted(positions)
 
-    def _render(self, messages: list[Json], parameter: str = samples.PARAMETER) -> str:
+    def _render(
+        self, messages: list[Json], *, tool: Json | None = None, variables: Json | None = None
+    ) -> str:
         """Empty if the template refuses the conversation."""
-        tools = [samples.tool(parameter)] if self._with_tools else []
+        tools = [tool or samples.tool()] if self._with_tools else []
         try:
-            return self._template.render(messages, tools, variables={})
+            return self._template.render(messages, tools, variables or {})
         except RequestError:
             return ""

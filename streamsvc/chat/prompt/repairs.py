@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from streamsvc.chat.prompt.hidden_schemas import HiddenSchemas
 from streamsvc.chat.prompt.normalise import join_paragraphs, merge_messages, reasoning_of, with_reasoning
 from streamsvc.chat.prompt.past_calls import with_calls_as_json
 from streamsvc.protocol.errors import RequestError
@@ -31,6 +32,18 @@ class PreambleContext(NamedTuple):
     has_reasoning: bool  # the message has reasoning too
     answer_follows: bool  # an assistant's message without calls comes later
     user_follows: bool  # a user's message comes later
+
+
+class Opening(NamedTuple):
+    """How a conversation goes on after any system message. Many templates expect the user there."""
+
+    first: Literal["nothing", "user", "answer", "call", "result"]
+    has_user: bool  # a user's message comes at some point
+
+
+class EffortSetting(NamedTuple):
+    effort: str
+    thinking: bool
 
 
 def keep_preamble(message: Json) -> list[Json]:
@@ -65,15 +78,21 @@ class Repairs:
     shows_leading_system: bool = True
     shows_later_system: bool = True
     shows_repeated_roles: bool = True
+    openings_needing_user: frozenset[Opening] = frozenset()
     preamble_repairs: dict[PreambleContext, PreambleRepair] = field(default_factory=dict)
     # Other names for the tool parameters that the template would skip, such as one named `type`.
     parameter_aliases: dict[str, str] = field(default_factory=dict)
+    hidden_schemas: HiddenSchemas = field(default_factory=HiddenSchemas)
+    # The nearest `reasoning_effort` that the template takes, for each one that it refuses.
+    nearest_efforts: dict[EffortSetting, str] = field(default_factory=dict)
 
     def to_messages(
         self, messages: list[Json], calls_into_content: MessageEdit = with_calls_as_json
     ) -> list[Json]:
         """The messages to give the template, for a normalised conversation."""
         messages = list(self._convert_unsupported(messages, calls_into_content))
+        if self.openings_needing_user and opening_of(messages) in self.openings_needing_user:
+            messages.insert(_opening_index(messages), {"role": "user", "content": ""})
         if not self.shows_repeated_roles:
             messages = list(_merge_repeated_roles(messages))
         if not self.shows_parallel_calls:
@@ -83,9 +102,18 @@ class Repairs:
 
     def to_tools(self, tools: list[Json]) -> list[Json]:
         """The tools to give the template."""
+        tools = self.hidden_schemas.reveal(tools)
         if not self.parameter_aliases:
             return tools
         return [self._alias_parameters(tool) for tool in tools]
+
+    def to_variables(self, variables: Json) -> Json:
+        """The variables to give the template."""
+        effort = variables.get("reasoning_effort")
+        if not isinstance(effort, str):
+            return variables
+        setting = EffortSetting(effort, thinking=variables.get("enable_thinking") is not False)
+        return variables | {"reasoning_effort": self.nearest_efforts.get(setting, effort)}
 
     def _alias_parameters(self, value: Any) -> Any:
         """Rename the keys of every `properties` object, at any depth."""
@@ -149,6 +177,24 @@ class Repairs:
         elif isinstance(arguments, dict) and not self.takes_object_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def opening_of(messages: list[Json]) -> Opening:
+    has_user = any(message["role"] == "user" for message in messages)
+    match messages[_opening_index(messages) :]:
+        case []:
+            return Opening("nothing", has_user)
+        case [{"role": "assistant", "tool_calls": _}, *_]:
+            return Opening("call", has_user)
+        case [{"role": "assistant"}, *_]:
+            return Opening("answer", has_user)
+        case [{"role": "tool"}, *_]:
+            return Opening("result", has_user)
+    return Opening("user", has_user)
+
+
+def _opening_index(messages: list[Json]) -> int:
+    return 1 if messages and messages[0]["role"] == "system" else 0
 
 
 def _merge_repeated_roles(messages: list[Json]) -> Iterator[Json]:

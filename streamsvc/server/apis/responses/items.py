@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.request import Json, Part, checked, text_of
+from streamsvc.protocol.request import Json, Part, checked, split_answer, text_of
 from streamsvc.server.apis.responses.tools import qualified_name
 
 
@@ -40,14 +40,15 @@ def messages_of(items: list[Json]) -> list[Json]:
         match kind:
             case "message":
                 message = checked(item, _MessageItem, where)
-                text = text_of(message.content, where)
-                if message.role == "assistant" and previous_kind != "message":
-                    _append_text(_current_reply(messages), "content", text)
+                if message.role == "assistant":
+                    if previous_kind == "message":
+                        messages.append({"role": "assistant", "content": ""})
+                    _append_answer(_current_reply(messages), message.content, where)
                 else:
-                    messages.append({"role": message.role, "content": text})
+                    messages.append({"role": message.role, "content": text_of(message.content, where)})
             case "reasoning":
                 reasoning = checked(item, _ReasoningItem, where)
-                if text := text_of(reasoning.content or "", where):
+                if text := "".join(split_answer(reasoning.content or "", where)):
                     _append_text(_current_reply(messages), "reasoning_content", text)
             case "function_call":
                 call = checked(item, _FunctionCallItem, where)
@@ -71,6 +72,13 @@ def _current_reply(messages: list[Json]) -> Json:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]
+
+
+def _append_answer(message: Json, content: str | list[str | Part], where: str) -> None:
+    thought, text = split_answer(content, where)
+    if thought.strip() not in message.get("reasoning_content", ""):  # it may repeat a reasoning item
+        _append_text(message, "reasoning_content", thought)
+    _append_text(message, "content", text)
 
 
 def _append_text(message: Json, field: str, text: str) -> None:
