@@ -51,7 +51,7 @@ class Link:
         while not events or events[-1]["type"] not in (types or ENDINGS):
             events.append(json.loads(text := await self.socket.recv()))
             assert isinstance(text, str)
-            if "interrupt" not in text:  # which the SDK doesn't know
+            if not events[-1]["type"].startswith("response.interrupt."):  # which the SDK doesn't know
                 _over_websocket.validate_json(text, strict=True)
         return events
 
@@ -288,9 +288,7 @@ async def test_an_interrupt_discards_the_partial_item_and_steering_is_declined()
         assert (await link.until("response.steer.failed"))[0]["error"]["code"] == "steering_not_supported"
         await link.send("response.interrupt", response_id=id, mode="discard_partial_items")
         accepted, ended = await link.until()
-        assert accepted["response_id"] == id and ended["response"]["incomplete_details"] == {
-            "reason": "interrupted"
-        }
+        assert accepted["response_id"] == id and ended["response"]["incomplete_details"] == {"reason": None}
         assert [item["type"] for item in ended["response"]["output"]] == ["reasoning"]
         await link.send("response.interrupt", response_id=id)
         await link.until("response.interrupt.failed")
@@ -298,6 +296,33 @@ async def test_an_interrupt_discards_the_partial_item_and_steering_is_declined()
         await link.until("response.created")
     prompt = FAMILY.marked(link.jobs[1].prompt)
     assert "Kept." in prompt and "Partial" not in prompt
+
+
+async def test_codex_gets_the_reason_that_it_needs_after_an_interrupt():
+    async with linked("Partial", hold=True, chunk=99) as link:
+        await link.send(input="Hi", client_metadata={"x-codex-window-id": "1"})
+        id = (await link.until("response.output_text.delta"))[0]["response"]["id"]
+        await link.send("response.interrupt", response_id=id, mode="discard_partial_items")
+        await link.until("response.interrupt.accepted")
+        ended = json.loads(await link.socket.recv())
+    assert ended["response"]["incomplete_details"] == {"reason": "interrupted"}
+
+
+async def test_a_thinking_part_is_reasoning():
+    text = {"type": "output_text", "text": "Hello"}
+    thinking = {"type": "thinking", "thinking": "Plan.", "signature": "x"}
+    item = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Plan."}]}
+    async with linked() as link:
+        for reply in (
+            [item, assistant([text])],
+            [assistant([thinking, text])],
+            [item, assistant([thinking, text])],
+            [item | {"content": [thinking]}, assistant([text])],
+        ):
+            await link.create(input=[user("Hi"), *reply])
+        assert (await link.create(input=[user([thinking])]))["code"] == "unsupported_content"
+    (prompt,) = {FAMILY.marked(job.prompt) for job in link.jobs}
+    assert "⟦<think>⟧\nPlan.\n⟦</think>⟧\n\nHello" in prompt
 
 
 async def test_a_warm_up_yields_only_an_id_and_instructions_are_not_inherited():

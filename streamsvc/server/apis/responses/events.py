@@ -36,7 +36,6 @@ _TEXT_TYPES = {  # each kind's text streams as `response.TYPE.delta` and `respon
     "message": "output_text",
     "function_call": "function_call_arguments",
 }
-_INCOMPLETE_REASONS = {"length": "max_output_tokens", "cancelled": "interrupted"}  # by finish reason
 
 
 @dataclass
@@ -82,6 +81,12 @@ class ResponseEvents:
             "usage": None,
         }
         self._tools = request.tools
+        # By finish reason. After an interrupt, Codex takes any reason but "interrupted" for a failure.
+        # The SDK's types refuse that one, and have no other that fits.
+        self._incomplete_reasons = {
+            "length": "max_output_tokens",
+            "cancelled": "interrupted" if request.is_from_codex else None,
+        }
         self._lane_field = {"stream_id": lane} if lane else {}
         self._sequence_numbers = count()
         self._open_item: _OutputItem | None = None
@@ -182,8 +187,8 @@ class ResponseEvents:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        if reason in _INCOMPLETE_REASONS:
-            self.response["incomplete_details"] = {"reason": _INCOMPLETE_REASONS[reason]}
+        if reason in self._incomplete_reasons:
+            self.response["incomplete_details"] = {"reason": self._incomplete_reasons[reason]}
             yield self._status_event("incomplete", status="incomplete")
         else:
             yield self._status_event("completed", status="completed")

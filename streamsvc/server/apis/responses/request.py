@@ -40,6 +40,7 @@ class ResponseRequest:
         fields = checked(given, ResponseFields, strict=False)
         self.fields = fields
         self.tools = ResponseTools(fields.tools)
+        self.is_from_codex = "client_metadata" in given  # a field of Codex's own, which the SDK lacks
         self._passed_through = {
             name: value for name, value in given.items() if name not in ResponseFields.__struct_fields__
         }
