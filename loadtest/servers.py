@@ -23,13 +23,22 @@ class Server(NamedTuple):
 
     def cpu_seconds(self) -> float:
         """The CPU time of the server's own threads. That of its children is left out."""
-        schedstats = ((thread / "schedstat").read_text() for thread in _thread_folders(self.pid))
-        nanoseconds = sum(int(schedstat.split()[0]) for schedstat in schedstats)
+        schedstats = (_read_if_alive(thread / "schedstat") for thread in _thread_folders(self.pid))
+        nanoseconds = sum(int(schedstat.split()[0]) for schedstat in schedstats if schedstat)
         return nanoseconds / 1e9
 
-    def children(self) -> list[int]:
-        listings = ((thread / "children").read_text() for thread in _thread_folders(self.pid))
-        return [int(pid) for listing in listings for pid in listing.split()]
+    def children(self, module: str = "") -> list[int]:
+        """The live child processes that have `module` in their command line."""
+        pids = []
+        for thread in _thread_folders(self.pid):
+            pids += map(int, _read_if_alive(thread / "children").split())
+        return [
+            pid for pid in pids if (line := _read_if_alive(Path(f"/proc/{pid}/cmdline"))) and module in line
+        ]
+
+    def engine_pid(self) -> int:
+        (pid,) = self.children("streamsvc.engine.worker")
+        return pid
 
     def resident_bytes(self) -> int:
         """The memory of the server and its children. Libraries that they share are counted for each."""
@@ -67,7 +76,16 @@ def _thread_folders(pid: int) -> Iterator[Path]:
 
 
 def _resident_pages(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    sizes = _read_if_alive(Path(f"/proc/{pid}/statm")).split()
+    return int(sizes[1]) if sizes else 0
+
+
+def _read_if_alive(file: Path) -> str:
+    """Empty if the file's process or thread has just ended."""
+    try:
+        return file.read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
 
 
 @contextmanager

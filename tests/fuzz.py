@@ -8,7 +8,7 @@ import json
 import logging
 import sys
 import tempfile
-from contextlib import AsyncExitStack, contextmanager, nullcontext
+from contextlib import AsyncExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -18,10 +18,11 @@ with atheris.instrument_imports(include=["streamsvc", "h11"]) if __name__ == "__
     import msgspec
     from websockets.asyncio.client import connect
 
+    from streamsvc import RequestError
     from streamsvc.protocol.frames import MSGPACK
     from tests.chat.outputs import CALL, CALLERS, STOP, THINK, bare_prompt
     from tests.families import Family, assistant, call, result, system, tool, user
-    from tests.server.serving import serving
+    from tests.server.serving import scripted_pipeline, serving
 
 BODY = {
     "messages": [
@@ -72,6 +73,20 @@ BODIES = {
     "/tokenize": BODY,
     "/v1/streams": BODY,
 }
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": ["string", "null"], "pattern": "^[a-c]+$", "minLength": 1, "maxLength": 9},
+        "b": {"type": "array", "items": {"$ref": "#/$defs/node"}, "minItems": 1, "maxItems": 2},
+        "c": {"anyOf": [{"enum": ["x", 1, [2]]}, {"type": "number", "minimum": 0, "multipleOf": 2}]},
+        "d": {"allOf": [{"$ref": "#/$defs/node"}], "description": "A node.", "nullable": True},
+        "e": {"type": "array", "prefixItems": [{"const": {"k": None}}, {"format": "date"}], "items": False},
+    },
+    "required": ["a", "b"],
+    "additionalProperties": {"oneOf": [{"type": "boolean"}, {"$ref": "#/properties/c/anyOf/0"}]},
+    "$defs": {"node": {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}},
+}
+SCHEMA_FAMILIES = ("tiny-qwen3", "tiny-qwen3-xml", "tiny-glm", "tiny-gemma4", "tiny-harmony")
 
 
 def post(path, body):
@@ -84,14 +99,18 @@ def post(path, body):
 
 
 class Targets:
-    def __init__(self, server, socket):
-        self._server, self._socket = server, socket
+    def __init__(self, server, socket, pipelines):
+        self._server, self._socket, self._pipelines = server, socket, pipelines
 
     @staticmethod
     def seeds(name):
         if name == "frames":
             frames = [body | {"type": "generate", "id": "a"} for body in (BODY, SHAPED)]
             return [encode(f) for f in frames for encode in (msgspec.json.encode, msgspec.msgpack.encode)]
+        if name == "schemas":
+            return [
+                bytes([choice]) + json.dumps(SCHEMA).encode() for choice in range(3 * len(SCHEMA_FAMILIES))
+            ]
         if name == "http":
             return [
                 *(post(*pair) for pair in BODIES.items()),
@@ -138,6 +157,26 @@ class Targets:
         finally:
             writer.close()
 
+    async def schemas(self, data):
+        """The first byte picks a format, and the schema's place in the request. The rest is the schema."""
+        try:
+            schema = json.loads(data[1:])
+        except (ValueError, RecursionError):
+            return
+        place, family_index = divmod(data[0], len(SCHEMA_FAMILIES))
+        function = {"name": "get_weather", "parameters": schema}
+        fields = [
+            {"tools": [{"function": function | {"strict": True}}]},
+            {"tools": [{"function": function}], "tool_choice": "required"},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        ][place % 3]
+        try:
+            generation = await self._pipelines[family_index].accept({"messages": [user("Hi")], **fields})
+        except RequestError as refusal:
+            assert refusal.status == 400
+        else:
+            await generation.reply()  # the parser reads a call's types from the schema
+
     async def arguments(self, data):
         """The first byte picks a format. Low bytes are its control tokens, and others are themselves."""
         family = Family(f"tiny-{CALLERS[sum(data[:1]) % len(CALLERS)]}")
@@ -162,10 +201,17 @@ def targets():
 
     async def start():
         server = await stack.enter_async_context(serving(CALL["qwen3"] + "⟦<|im_end|>⟧", chunk=99))
-        return Targets(server, await stack.enter_async_context(connect(server.url, subprotocols=[MSGPACK])))
+        socket = await stack.enter_async_context(connect(server.url, subprotocols=[MSGPACK]))
+        pipelines = []
+        for name in SCHEMA_FAMILIES:
+            script = CALL[Family(name).format].replace("city", "a").replace("days", "b")
+            pipelines.append(
+                stack.enter_context(closing(scripted_pipeline(script, name, max_model_len=10**6)))
+            )
+        return Targets(server, socket, pipelines)
 
     def run(name, data):
-        loop.run_until_complete(asyncio.wait_for(getattr(made, name)(data), 20))
+        loop.run_until_complete(asyncio.wait_for(getattr(made, name)(data), 120))
         assert not errors, (logging.Formatter().format(errors[0]), data)
 
     stack, loop = AsyncExitStack(), asyncio.new_event_loop()

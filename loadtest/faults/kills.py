@@ -33,8 +33,7 @@ async def run(server: Server, kills: int) -> Findings:
             clients = [StreamingClient(server.address, route) for route in _ROUTES]
             streams = asyncio.gather(*(client.send(_ENDLESS_BODY) for client in clients))
             await _wait_until_submitted(server, len(clients))
-            (engine_pid,) = server.children()
-            os.kill(engine_pid, signal.SIGKILL)
+            os.kill(server.engine_pid(), signal.SIGKILL)
             killed_at = time.perf_counter()
 
             endings.update(transcript.error for transcript in await streams)

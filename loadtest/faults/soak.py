@@ -1,5 +1,7 @@
 """Puts twice the load that a server can take on it, beside clients that cancel, stall and hang up.
 
+Every few seconds it also sends requests that are costly, or that crash a grammar's compiler.
+
 On a CPU a seeded reply is the same under any load, so each stream is compared with a text that was learnt
 beforehand. Afterwards the server must have released everything, and its memory must not have grown.
 """
@@ -8,9 +10,10 @@ import asyncio
 import random
 import time
 from collections import Counter
-from statistics import median
+from itertools import cycle
 from typing import Literal, get_args
 
+from loadtest.faults import costly_requests
 from loadtest.faults.bad_clients import (
     CANCELLABLE_ROUTES,
     HUNG_UP,
@@ -41,8 +44,12 @@ _CLIENT_WEIGHTS: dict[_ClientKind, int] = {
     "sends half": 1,
 }
 
-_MEMORY_SAMPLES = 50
-_MAX_MEMORY_GROWTH = 1.02
+_MEMORY_SAMPLE_SECONDS = 1.0
+_MAX_MEMORY_GROWTH = 1.2  # from the start, to a while after the load
+_SETTLING_SECONDS = 10
+
+_COSTLY_PAUSE_SECONDS = 3
+_COSTLY_BURSTS = (1, 1, 2, 6)  # how many of one kind are sent at once
 
 # The metrics that must return to their idle values.
 _RESOURCE_METRICS = (
@@ -94,6 +101,25 @@ class _SoakClients:
                 (kind,) = self._rng.choices(list(_CLIENT_WEIGHTS), list(_CLIENT_WEIGHTS.values()))
                 client = self._run_client(kind, request_seconds)
                 group.create_task(asyncio.wait_for(client, _CLIENT_TIMEOUT_SECONDS))
+
+    async def send_costly_requests(self, seconds: float) -> None:
+        """Each kind in turn, until this long has passed."""
+        end = time.perf_counter() + seconds
+        for name, request in cycle(costly_requests.COSTLY_REQUESTS.items()):
+            if time.perf_counter() > end:
+                return
+            nonces = [f"n{self._rng.getrandbits(24):x}_" for _ in range(self._rng.choice(_COSTLY_BURSTS))]
+            await asyncio.gather(*(self._send_costly(name, request, nonce) for nonce in nonces))
+            await asyncio.sleep(min(_COSTLY_PAUSE_SECONDS, end - time.perf_counter()))
+
+    async def _send_costly(self, name: str, request: costly_requests.CostlyRequest, nonce: str) -> None:
+        """The queue is usually full, so this tries until it gets in."""
+        body = request.body(nonce)
+        async with asyncio.timeout(_CLIENT_TIMEOUT_SECONDS * 3):
+            while (ending := await costly_requests.send(self._address, request.path, body)) == "queue_full":
+                await asyncio.sleep(self._rng.random())
+        counter = self.outcomes if ending in request.endings else self.faults
+        counter[f"{name}, {ending}"] += 1
 
     async def _send_every_prompt(self) -> None:
         unsent = list(range(_PROMPTS))
@@ -172,15 +198,21 @@ async def _settled_resources(server: Server, expected: dict[str, float] | None =
 async def run(server: Server, seconds: float, seed: int) -> Findings:
     clients = _SoakClients(server, seed)
     capacity = await clients.measure_capacity()
+    restarts_before = (await server.metrics())["engine_restarts_total"]
+    resident_before = server.resident_bytes()
+    await costly_requests.start_sandbox(server.address)  # it keeps a descriptor open from then on
     idle = await _settled_resources(server)
 
-    overload = asyncio.create_task(clients.overload(capacity, seconds))
-    resident = await server.resident_bytes_during(overload, interval=seconds / _MEMORY_SAMPLES)
-    await overload
+    async def load() -> None:
+        await asyncio.gather(clients.overload(capacity, seconds), clients.send_costly_requests(seconds))
+
+    loading = asyncio.create_task(load())
+    resident = await server.resident_bytes_during(loading, interval=_MEMORY_SAMPLE_SECONDS)
+    await loading
     afterwards = await _settled_resources(server, expected=idle)
-    fifth = _MEMORY_SAMPLES // 5
-    second_fifth = median(resident[fifth : 2 * fifth])
-    last_fifth = median(resident[4 * fifth : 5 * fifth])
+    await asyncio.sleep(min(seconds / 10, _SETTLING_SECONDS))
+    resident_after = server.resident_bytes()
+    megabytes = [size // 10**6 for size in (resident_before, max(resident, default=0), resident_after)]
 
     metrics = await server.metrics()
     findings = Findings(
@@ -189,11 +221,12 @@ async def run(server: Server, seconds: float, seed: int) -> Findings:
             **dict(sorted(clients.outcomes.items())),
             "preemptions": int(metrics["num_preemptions_total"]),
             "held afterwards": afterwards,
-            "resident, second and last fifth": f"{second_fifth / 1e6:.0f} MB, {last_fifth / 1e6:.0f} MB",
+            "resident MB before, at most and after": megabytes,
         }
     )
     findings.check(not clients.faults, f"faulty streams: {dict(clients.faults)}")
     released_everything = afterwards == idle and afterwards["kv_cache_usage_perc"] == 0
     findings.check(released_everything, f"before the load it held {idle}")
-    findings.check(last_fifth <= second_fifth * _MAX_MEMORY_GROWTH, "memory grew")
+    findings.check(metrics["engine_restarts_total"] == restarts_before, "the engine restarted")
+    findings.check(resident_after <= resident_before * _MAX_MEMORY_GROWTH, "memory grew")
     return findings

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.fuzz import BODIES, Targets, post, targets
+from tests.fuzz import BODIES, SCHEMA, Targets, post, targets
 
 ODD = [
     None,
@@ -67,3 +67,32 @@ def test_odd_values_in_any_place(run, path):
         holder[key] = rng.choice(ODD)
         run("http", post(path, body))
         run("frames", json.dumps(body | {"type": "generate", "id": "a"}).encode())
+
+
+def mutated_schema(rng):
+    """`SCHEMA` with odd values, keywords in the wrong places, and references to anywhere."""
+    schema = copy.deepcopy(SCHEMA)
+    for _ in range(rng.randint(1, 2)):
+        holder, key = rng.choice(list(places(schema)))
+        source, source_key = rng.choice(list(places(SCHEMA)))
+        borrowed = copy.deepcopy(source[source_key])
+        match rng.randrange(4):
+            case 0:
+                holder[key] = copy.deepcopy(rng.choice(ODD))
+            case 1:
+                holder[key] = borrowed
+            case 2:
+                holder[key] = {
+                    "$ref": rng.choice(["#", "#/properties", "#/properties/b", "#/required/0", "x"])
+                }
+            case 3 if isinstance(holder, dict):
+                holder[str(source_key)] = borrowed
+    return schema
+
+
+def test_odd_schemas(run):
+    rng = random.Random("schemas")
+    for seed in Targets.seeds("schemas"):
+        run("schemas", seed)
+    for _ in range(150):
+        run("schemas", rng.randbytes(1) + json.dumps(mutated_schema(rng)).encode())

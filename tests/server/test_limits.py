@@ -39,6 +39,8 @@ def nested(depth):
             "limit is 1,048,576",
         ),
         ({"chat_template_kwargs": nested(101)}, "more than 100 levels"),
+        ({"logit_bias": dict.fromkeys(range(300_001), 1)}, "300,001 entries, and the limit is 300,000"),
+        ({f"field{n}": 1 for n in range(1000)}, "1,001 fields, and the limit is 1,000"),
         ({"stop": ["a"] * 65}, "<= 64"),
         ({"stop": "a" * 1001}, "<= 1000"),
         ({"temperature": float("nan")}, "NaN"),

@@ -14,6 +14,7 @@ from loadtest.servers import Server
 from streamsvc import Client, LoadError
 from streamsvc.cli.background_log import background_log
 from streamsvc.cli.options import parser
+from streamsvc.protocol import limits
 from streamsvc.server.access import Access
 from streamsvc.server.app import App
 from streamsvc.server.routes import ROUTES
@@ -68,12 +69,36 @@ def test_an_exposed_server_without_a_key_warns(caplog, key, address, warns):
     assert ("--api-key" in caplog.text) == warns
 
 
-async def test_tls(tmp_path):
-    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+@pytest.fixture(scope="module")
+def certificate_and_key(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    certificate, key = folder / "cert.pem", folder / "key.pem"
     command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    await asyncio.to_thread(
-        subprocess.run, [need("openssl"), *command.split(), "-out", certificate, "-keyout", key], check=True
-    )
+    subprocess.run([need("openssl"), *command.split(), "-out", certificate, "-keyout", key], check=True)
+    return certificate, key
+
+
+async def test_unfinished_handshakes_make_way_for_new_ones(certificate_and_key, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "TLS_HANDSHAKES", 3)
+    monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", 600)
+    certificate, key = certificate_and_key
+    app, trust = App(), ssl.create_default_context(cafile=certificate)
+    async with listen(app, "127.0.0.1", 0, tls_context(certificate, key)) as port:
+        silent = [await asyncio.open_connection("127.0.0.1", port) for _ in range(10)]
+        for reader, _ in silent[:7]:
+            assert await reader.read() == b""
+        assert not any(reader.at_eof() for reader, _ in silent[7:])
+
+        reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=trust)
+        writer.write(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert b"streamsvc:connections 1.0" in await reader.read()
+    for reader, _ in silent[7:]:
+        assert await reader.read() == b""
+    assert not caplog.records
+
+
+async def test_tls(certificate_and_key):
+    certificate, key = certificate_and_key
     app, trust = App(), ssl.create_default_context(cafile=certificate)
     app.state.pipeline = scripted_pipeline("Hello⟦<|im_end|>⟧")
     async with listen(app, "127.0.0.1", 0, tls_context(certificate, key)) as port:

@@ -95,5 +95,5 @@ def grammar_with_stop_ids(grammar: str, stop_ids: frozenset[int]) -> str:
 
 
 def likeliest(candidates: Iterable[tuple[int, float]], job: Job) -> list[tuple[int, float]]:
-    """As many of these (id, logprob) pairs as the job asked for, the likeliest first."""
-    return sorted(candidates, key=lambda pair: -pair[1])[: job.top_logprobs]
+    """As many of these (id, logprob) pairs as the job asked for, the likeliest first, and then by id."""
+    return sorted(candidates, key=lambda pair: (-pair[1], pair[0]))[: job.top_logprobs]

@@ -10,6 +10,7 @@ from streamsvc.chat.formats.interface import Format, PastCall
 from streamsvc.chat.formats.syntaxes.untyped import UntypedArguments, write_value
 from streamsvc.chat.formats.syntaxes.untyped_grammar import arguments_rule
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.raw_strings import NO_TERMINATOR
 from streamsvc.chat.grammar.syntax import GrammarSyntax
 from streamsvc.chat.markers import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
@@ -19,8 +20,6 @@ _KEY = Marker("<arg_key>", Role.PART)
 _KEY_END = Marker("</arg_key>", Role.PART)
 _VALUE = Marker("<arg_value>", Role.PART)
 _VALUE_END = Marker("</arg_value>", Role.PART)
-
-_ANY_KEY_RULE = Rule("/.{1,200}/")
 
 
 def _read_call(scanner: Scanner, call: CallBuilder) -> Reader[None]:
@@ -67,11 +66,11 @@ def _accept_value_end(call: CallBuilder, arguments: UntypedArguments, scanner: S
 
 
 def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
-    def parameter_rule(key: str | None, value: Rule) -> Rule:
-        return lark.sequence(_KEY, _ANY_KEY_RULE if key is None else key, _KEY_END, _VALUE, value, _VALUE_END)
+    def parameter_rule(key: str | Rule, value: Rule) -> Rule:
+        return lark.sequence(_KEY, key, _KEY_END, _VALUE, value, _VALUE_END)
 
     name = tool.unquoted_name
-    arguments = arguments_rule(lark, tool, parameter_rule)
+    arguments = arguments_rule(lark, tool, parameter_rule, NO_TERMINATOR)
     return lark.sequence(TOOL_CALL, name, arguments, TOOL_CALL_END)
 
 

@@ -11,18 +11,21 @@ from streamsvc.chat.formats.syntaxes import xml_parameters
 from streamsvc.chat.formats.syntaxes.untyped import write_value
 from streamsvc.chat.formats.syntaxes.untyped_grammar import arguments_rule
 from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.raw_strings import ValueSyntax
 from streamsvc.chat.grammar.syntax import GrammarSyntax
 from streamsvc.chat.markers import THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, Marker
 
-_ANY_KEY_RULE = Rule(r"/[^>\n]{1,200}/")
+_VALUE_SYNTAX = ValueSyntax(
+    terminator="\n</parameter>\n", reserved=("</parameter>", "<parameter="), reserved_at_end=("</function>",)
+)
 
 
 def _call_rule(lark: LarkBuilder, tool: Tool) -> Rule:
-    def parameter_rule(key: str | None, value: Rule) -> Rule:
-        tag = lark.terminal("<parameter=", _ANY_KEY_RULE if key is None else key, ">\n")
+    def parameter_rule(key: str | Rule, value: Rule) -> Rule:
+        tag = lark.terminal("<parameter=", key, ">\n")
         return lark.sequence(tag, value)
 
-    arguments = arguments_rule(lark, tool, parameter_rule, value_terminator="\n</parameter>\n")
+    arguments = arguments_rule(lark, tool, parameter_rule, _VALUE_SYNTAX)
     function_tag = f"\n<function={tool.unquoted_name}>\n"
     return lark.sequence(TOOL_CALL, function_tag, arguments, "</function>\n", TOOL_CALL_END)
 

@@ -5,6 +5,8 @@ and the string must match all of them.
 """
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from llguidance import regex_to_lark
 
@@ -15,6 +17,7 @@ from streamsvc.protocol.request import Json
 _MAX_LENGTH_FOR_EXCLUSION = 64
 
 _ANYTHING = "/(?s:.*)/"
+_SPACE = r"/\s*/"
 _START_ANCHOR = re.compile(r"(?<![\[\\])\^")
 _END_ANCHOR = re.compile(r"(?<!\\)\$(?![^\[]*\])")
 
@@ -43,9 +46,31 @@ _STRING_FORMATS = {
 }
 
 
-def raw_string_rule(lark: LarkBuilder, variant: Json, *, strict: bool, terminator: str = "") -> Rule:
-    """A string that fits `variant`, and then `terminator`, which the string itself can't contain."""
+class ValueSyntax(NamedTuple):
+    """What a reader takes for structure, in and after a raw value."""
+
+    terminator: str = ""
+    reserved: tuple[str, ...] = ()  # a string can't contain these
+    reserved_at_end: tuple[str, ...] = ()  # or end in these
+
+
+NO_TERMINATOR = ValueSyntax()  # for a value that a control token ends
+
+
+def raw_string_rule(
+    lark: LarkBuilder,
+    variant: Json,
+    syntax: ValueSyntax,
+    *,
+    strict: bool,
+    reserved_openers: Sequence[str] = (),
+) -> Rule:
+    """A string that fits `variant`, and then the terminator. It can't open with one of `reserved_openers`."""
     conditions = _keyword_conditions(lark, variant, strict=strict)
+    if reserved_openers and "enum" not in variant:
+        conditions.append(f"~({_SPACE} {lark.choice(reserved_openers)} {_ANYTHING})")
+
+    terminator = syntax.terminator
     if terminator and variant.get("maxLength", 0) > _MAX_LENGTH_FOR_EXCLUSION:
         # A lazy terminal stops at the terminator instead. But one that came before `minLength` would be
         # taken for text, so the terminator's first characters are excluded there.
@@ -53,8 +78,10 @@ def raw_string_rule(lark: LarkBuilder, variant: Json, *, strict: bool, terminato
             too_short = f"/(?s:.){{0,{min_length - 1}}}/"
             conditions.append(f"~({too_short} {lark.sequence(terminator[:3])} {_ANYTHING})")
         return lark.lazy_terminal(_all_of(conditions), terminator)
-    if terminator:
-        conditions.append(f"~({_ANYTHING} {lark.sequence(terminator.strip())} {_ANYTHING})")
+    if syntax.reserved:
+        conditions.append(f"~({_ANYTHING} {lark.choice(syntax.reserved)} {_ANYTHING})")
+    if syntax.reserved_at_end:
+        conditions.append(f"~({_ANYTHING} {lark.choice(syntax.reserved_at_end)} {_SPACE})")
     return lark.terminal(_all_of(conditions), terminator)
 
 

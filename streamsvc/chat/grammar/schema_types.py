@@ -4,6 +4,7 @@ The readers of untyped arguments call this while parsing, on schemas that nothin
 accepts any JSON, and skips what is malformed.
 """
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,6 +19,7 @@ TYPE_NAMES: dict[type, str] = {
     list: "array",
     dict: "object",
 }
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")  # of a list, in a JSON pointer
 NUMERIC_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
@@ -80,11 +82,12 @@ def resolve_reference(schema: Json, root: Json) -> Any:
         return None
     target: Any = root
     for step in unquote(schema["$ref"]).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        if not isinstance(target, dict):
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
             return None
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
     return target
 
 

@@ -55,6 +55,16 @@ SCHEMAS = {
     ),
     "references": closed(t={"$ref": "#/$defs/tree"}, w={"$ref": "#/$defs/word"})
     | {"$defs": {"tree": TREE, "word": WORD}},
+    "string or container": closed(
+        a={"anyOf": [WORD, {"type": "array", "items": SMALL, "maxItems": 2}]},
+        b={"anyOf": [{"type": "string", "pattern": r"^[\[\]{}1 ]{1,3}$"}, closed(n=SMALL)]},
+    ),
+    "arrays of references": closed(
+        a={"type": "array", "items": {"$ref": "#/$defs/small"}, "maxItems": 2},
+        b={"type": "array", "items": {"$ref": "#/$defs/tree"}, "minItems": 2, "maxItems": 3},
+        c={"type": "array", "items": {"$ref": "#/$defs/small"}, "maxItems": 0},
+    )
+    | {"$defs": {"tree": TREE, "small": SMALL}},
     "strings": closed(
         day={"type": "string", "format": "date"},
         id={"type": "string", "format": "uuid"},
@@ -164,6 +174,8 @@ def test_what_the_template_teaches_is_allowed(family):
             ["a b"],
         ),
         ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 1000}, ["abc"], ["ABC"]),
+        ({"type": ["string", "array"], "items": WORD}, ["a [b]", ["a.txt", "b.txt"], []], [[1]]),
+        ({"type": ["string", "array"], "items": WORD, "maxLength": 4000}, ["a [b]", ["a"]], [[1]]),
         ({"enum": [1, 10]}, [1, 10], [2]),
         ({"anyOf": [{"enum": ["auto", "none", "7"]}, {"enum": [3]}]}, ["none", "7", 3], [4]),
         ({"anyOf": [{"type": "array", "items": SMALL}, {"const": "*"}]}, [[1, 2], "*"], ["a"]),

@@ -1,9 +1,13 @@
 """Grammars and logprobs inside the engine, among requests that have neither."""
 
+import threading
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from streamsvc.backends.matcher import GrammarMatcher
 from streamsvc.protocol.constraint import Cutoff
 from tests.engine.checkpoints import (
     engine_over,
@@ -74,6 +78,60 @@ def test_a_grammar_that_fails_ends_only_its_own_job(runner, overlap):
     (failure,), outputs = run_with_grammars(runner, jobs, overlap=overlap)
     assert "nonsense" in failure.grammar_error
     assert tokens_of(outputs) == [*b"ok", STOP]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_tokens_before_a_grammars_error_are_delivered(runner, overlap):
+    dead_end = seeded_job(0, '"abc" loop\nloop: loop "d"')
+    (outputs,) = run_with_grammars(runner, [dead_end], overlap=overlap)
+    assert tokens_of(outputs) == [*b"abc"]
+    assert outputs[-1].grammar_error == "it allows no way to go on"
+
+
+def costly(job):
+    return replace(job, constraint=replace(job.constraint, is_costly=True)) if job.constraint else job
+
+
+@pytest.mark.parametrize("runner", ["kernels"], indirect=True)
+@pytest.mark.parametrize("options", [{}, {"overlap": True, "budget": 12, "pages": 14}], ids=str)
+def test_masks_from_a_thread_give_the_same_tokens(runner, tokens_alone, options):
+    together = run_with_grammars(runner, [costly(job) for job in MIXED_JOBS * 4], **options)
+    assert [tokens_of(outputs) for outputs in together] == tokens_alone * 4
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("stuck_at", [0, 3], ids=["compiling", "masking"])
+def test_other_jobs_finish_while_a_grammar_is_stuck(runner, tokens_alone, monkeypatch, overlap, stuck_at):
+    release = threading.Event()
+    masks_made = Counter()
+    real_mask = GrammarMatcher.mask
+
+    def mask(matcher):
+        masks_made[matcher] += 1
+        is_first_job = matcher is next(iter(masks_made))
+        if is_first_job and masks_made[matcher] > stuck_at:
+            assert release.wait(20)
+        return real_mask(matcher)
+
+    monkeypatch.setattr(GrammarMatcher, "mask", mask)
+    engine = engine_over(runner, overlap=overlap)
+    engine.constraints.tokenizer = TOKENIZER
+    tokens = defaultdict(list)
+
+    def step_until(condition):
+        while not condition():
+            for id, output in engine.step().items():
+                tokens[id] += output.token_ids
+
+    engine.add(1, costly(MIXED_JOBS[1]))
+    step_until(lambda: masks_made)
+    engine.add(2, MIXED_JOBS[2])
+    engine.add(3, MIXED_JOBS[3])
+    step_until(lambda: [tokens[2], tokens[3]] == tokens_alone[2:4])
+    assert len(tokens[1]) <= stuck_at
+    release.set()
+    step_until(lambda: not engine.busy)
+    assert tokens[1] == tokens_alone[1]
 
 
 def test_a_job_may_be_removed_while_it_compiles(runner):

@@ -1,16 +1,24 @@
 """The grammar of the arguments that `bare_key_json` reads. Keys are sorted, as in Gemma 4's template."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamsvc.chat.formats.syntaxes.bare_key_json import QUOTE
 from streamsvc.chat.grammar.lark import EMPTY, LarkBuilder, Rule, Tool, Unenforceable
-from streamsvc.chat.grammar.raw_strings import raw_string_rule
+from streamsvc.chat.grammar.raw_strings import NO_TERMINATOR, raw_string_rule
 from streamsvc.chat.grammar.schema_variants import Member, object_members, variants
 from streamsvc.protocol.request import Json
 
-_KEY_CHAR = r'[^:{}\[\],"\s]'
+_KEY_CHAR = r"""[^:={}\[\],"'\s]"""
 _BARE_KEY = f"{_KEY_CHAR}(({_KEY_CHAR}| ){{0,60}}{_KEY_CHAR})?"  # it may have spaces, but not at its ends
+
+
+class _MemberRun(NamedTuple):
+    """The rules for some consecutive members of an object. The first member that is written has no comma."""
+
+    after_brace: Rule  # one or more of them, when none was written before
+    after_member: Rule  # any of them, each with its comma
+    may_be_empty: bool
 
 
 def arguments_rule(lark: LarkBuilder, tool: Tool) -> Rule:
@@ -35,7 +43,9 @@ class _BareKeyRules:
         lark = self._lark
         match variant["type"]:
             case "string":
-                return lark.sequence(QUOTE, raw_string_rule(lark, variant, strict=self._tool.strict), QUOTE)
+                return lark.sequence(
+                    QUOTE, raw_string_rule(lark, variant, NO_TERMINATOR, strict=self._tool.strict), QUOTE
+                )
             case "array" | "object" if "enum" in variant:
                 return lark.choice(self._variant_rule(_variant_for(value)) for value in variant["enum"])
             case "array":
@@ -78,27 +88,38 @@ class _BareKeyRules:
         return tail
 
     def _members_rule(self, members: list[Member]) -> Rule:
-        """What stands between an object's braces. It is built from the last member back to the first.
+        """What stands between an object's braces."""
+        if not members:
+            return EMPTY
+        run = self._member_run(sorted(members, key=lambda member: (member.key or "").lower()))
+        return self._lark.optional(run.after_brace) if run.may_be_empty else run.after_brace
 
-        Any optional member may be the first, which has no comma. So the members from each one on get
-        two rules: `after_brace` for when none was written before them, and `after_member`.
-        """
+    def _member_run(self, members: list[Member]) -> _MemberRun:
+        """It splits the members in halves, since llguidance's stack overflows on a long chain of rules."""
+        if len(members) == 1:
+            return self._single_member_run(members[0])
         lark = self._lark
-        after_brace = EMPTY
-        after_member = EMPTY
-        for member in sorted(members, key=lambda member: (member.key or "").lower(), reverse=True):
-            pair = lark.sequence(self._key_rule(member.key), ":", self.value_rule(member.schema))
-            if member.key is None:
-                after_member = lark.repeat(",", pair)
-            as_first = lark.sequence(pair, after_member)
-            if member.required:
-                after_brace = lark.define(as_first)
-                with_comma = lark.sequence(",", pair)
-            else:
-                after_brace = lark.define(lark.choice([as_first, after_brace]))
-                with_comma = lark.optional(",", pair)
-            after_member = lark.define(lark.sequence(with_comma, after_member))
-        return after_brace
+        middle = len(members) // 2
+        first = self._member_run(members[:middle])
+        second = self._member_run(members[middle:])
+        after_brace = [lark.sequence(first.after_brace, second.after_member)]
+        if first.may_be_empty:
+            after_brace.append(second.after_brace)
+        return _MemberRun(
+            after_brace=lark.define(lark.choice(after_brace)),
+            after_member=lark.define(lark.sequence(first.after_member, second.after_member)),
+            may_be_empty=first.may_be_empty and second.may_be_empty,
+        )
+
+    def _single_member_run(self, member: Member) -> _MemberRun:
+        lark = self._lark
+        pair = lark.sequence(self._key_rule(member.key), ":", self.value_rule(member.schema))
+        if member.key is None:
+            more_pairs = lark.repeat(",", pair)
+            return _MemberRun(lark.sequence(pair, more_pairs), more_pairs, may_be_empty=True)
+        if member.required:
+            return _MemberRun(pair, lark.sequence(",", pair), may_be_empty=False)
+        return _MemberRun(pair, lark.optional(",", pair), may_be_empty=True)
 
     def _key_rule(self, key: str | None) -> Rule:
         if key is None:
