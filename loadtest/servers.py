@@ -29,7 +29,7 @@ class Server(NamedTuple):
 
     def children(self, module: str = "") -> list[int]:
         """The live child processes that have `module` in their command line."""
-        pids = []
+        pids: list[int] = []
         for thread in _thread_folders(self.pid):
             pids += map(int, _read_if_alive(thread / "children").split())
         return [

@@ -10,6 +10,9 @@ import threading
 from contextlib import suppress
 
 _RELEASE_DELAY_SECONDS = 2.0
+_LARGE_BLOCK_BYTES = 2**20
+_M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+_M_MMAP_THRESHOLD = -3
 
 _release_is_due = threading.Lock()  # held while a timer waits
 
@@ -19,6 +22,13 @@ def settle_after_loading() -> None:
     # Without this, a full collection would walk all of torch or transformers between two tokens.
     gc.freeze()
     _trim()
+
+
+def return_large_blocks_at_once() -> None:
+    """glibc raises these thresholds after each large block, until every thread keeps up to 64 MB."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+    mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
 
 
 def release_free_memory_soon() -> None:

@@ -80,7 +80,10 @@ COSTLY_REQUESTS = {
         ("context_length_exceeded",),
     ),
     "900,000 biases": CostlyRequest(
-        _CHAT, lambda nonce: _chat(logit_bias=dict.fromkeys(range(900_000), 1)), ("invalid_request",)
+        _CHAT, lambda nonce: _chat(logit_bias=dict.fromkeys(range(900_000), 1)), ("request_too_large",)
+    ),
+    "49,000 biases": CostlyRequest(
+        _CHAT, lambda nonce: _chat(logit_bias=dict.fromkeys(range(49_000), 0.5)), (ANSWERED,)
     ),
     "16 million empty maps": CostlyRequest(
         _WEBSOCKET, lambda nonce: empty_maps_frame(16_000_000), ("request_too_large",)
@@ -104,6 +107,6 @@ async def send(address: str, path: str, body: bytes) -> str:
                     return str(frame.get("code", ANSWERED))
             async with session.post(path, data=io.BytesIO(body)) as response:
                 answer = await response.read()
-                return ANSWERED if response.ok else error_code(msgspec.json.decode(answer))
+                return ANSWERED if response.ok else str(error_code(msgspec.json.decode(answer)))
     except (aiohttp.ClientError, aiohttp.WSMessageTypeError) as error:
         return f"connection: {error!r}"

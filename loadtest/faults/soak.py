@@ -116,7 +116,10 @@ class _SoakClients:
         """The queue is usually full, so this tries until it gets in."""
         body = request.body(nonce)
         async with asyncio.timeout(_CLIENT_TIMEOUT_SECONDS * 3):
-            while (ending := await costly_requests.send(self._address, request.path, body)) == "queue_full":
+            while True:
+                ending = await costly_requests.send(self._address, request.path, body)
+                if ending != "queue_full":
+                    break
                 await asyncio.sleep(self._rng.random())
         counter = self.outcomes if ending in request.endings else self.faults
         counter[f"{name}, {ending}"] += 1

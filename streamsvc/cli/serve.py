@@ -14,7 +14,7 @@ import uvloop
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.backends.upstream import UpstreamOptions
 from streamsvc.cli.background_log import background_log
-from streamsvc.heap import settle_after_loading
+from streamsvc.heap import return_large_blocks_at_once, settle_after_loading
 from streamsvc.pipeline.core import Pipeline
 from streamsvc.pipeline.model_files import CodecOptions
 from streamsvc.pipeline.startup import ServiceOptions, open_pipeline
@@ -65,6 +65,7 @@ async def _serve(args: Namespace, options: ServiceOptions) -> None:
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
         settle_after_loading()
+        return_large_blocks_at_once()
         pipeline.max_queue = args.max_queue
         app.state.pipeline = pipeline
         _print_addresses(pipeline, args.host, port, secure=tls is not None)

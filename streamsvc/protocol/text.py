@@ -4,6 +4,7 @@ Real requests have byte order marks and lone surrogates. They may also be too la
 """
 
 import json
+import json.scanner
 import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -11,48 +12,39 @@ from typing import Any, NoReturn
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
 
-# The decoder is written in C, and holds the GIL except while it calls a function that is written in Python.
-_HOOKS_THAT_SHARE_THE_GIL = {
-    "parse_int": lambda text: int(text),
-    "parse_float": lambda text: float(text),
-    "object_hook": lambda value: value,
-}
+
+class _InterruptibleDecoder(json.JSONDecoder):
+    """The standard library's decoder in Python. The one in C would hold the GIL for up to a second."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, object_pairs_hook=self._to_dict)
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def _to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs}  # noqa: C416 (`dict` would hold the GIL too)
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def load_json(data: str | bytes, **hooks: Any) -> Any:
+def load_json(data: str | bytes, decoder: type[json.JSONDecoder] = json.JSONDecoder) -> Any:
     """Unlike msgspec's decoder, this takes a BOM and lone surrogates. Raises `ValueError`."""
     if isinstance(data, str):
         data = data.removeprefix("\ufeff")
     try:
-        return json.loads(data, parse_constant=_refuse_constant, **hooks)
+        return json.loads(data, cls=decoder, parse_constant=_refuse_constant)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def decode_json(data: str | bytes, *, share_gil: bool = False) -> Any:
     """Decode a request's body. Raises `RequestError`. With `share_gil`, other threads run meanwhile."""
-    if len(data) > limits.MAX_JSON_DELIMITERS:
-        check_delimiter_count(count_delimiters(data))
     try:
-        return load_json(data, **_HOOKS_THAT_SHARE_THE_GIL) if share_gil else load_json(data)
+        return load_json(data, _InterruptibleDecoder if share_gil else json.JSONDecoder)
     except ValueError as error:
         raise RequestError(f"invalid JSON: {error}", code="invalid_json") from None
-
-
-def count_delimiters(data: str | bytes) -> int:
-    """Commas and opening brackets, even inside strings. The JSON has at most one more value than that."""
-    delimiters: Any = ",[{" if isinstance(data, str) else b",[{"
-    return sum(data.count(delimiter) for delimiter in delimiters)
-
-
-def check_delimiter_count(count: int) -> None:
-    if count > limits.MAX_JSON_DELIMITERS:
-        problem = f"the request has more than {limits.MAX_JSON_DELIMITERS:,} commas and opening brackets"
-        raise RequestError(problem, code="request_too_large", status=413)
 
 
 def well_formed(value: Any, depth: int = 0) -> Any:

@@ -188,3 +188,16 @@ async def test_a_stray_line_break_after_a_body_hides_no_hang_up():
         writer.close()
         await eventually(lambda: not server.backend.running)
     assert len(server.backend.jobs) == 1
+
+
+async def test_a_text_with_several_tokens_to_a_character_is_not_all_tokenised():
+    async with serving() as server:
+        status, reply = await request(server, "POST", "/tokenize", {"messages": [user("🙂" * 1_100_000)]})
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
+async def test_too_many_keys_are_refused_before_they_are_parsed():
+    async with serving() as server:
+        body = b'{"logit_bias": {%b' % (b'"1" : 1, ' * 400_001)  # parsing would find it cut off
+        status, reply = await request(server, "POST", PATH, body)
+    assert (status, "400,000 keys" in reply["error"]["message"]) == (413, True)

@@ -24,6 +24,7 @@ _ID_DIGITS = 7
 _CHUNK_CHARACTERS = 2**15
 _MIN_CHUNKED_CHARACTERS = 4 * _CHUNK_CHARACTERS
 _MIN_CHUNKED_CHARACTERS_PER_TOKEN = 8
+_MAX_UNCOUNTED_BYTES = 4 * 2**20  # each byte may become a token, which takes some hundreds of bytes
 _CHUNK_BOUNDARY_TOKENS = 64  # more than a cut between chunks can add, even a cut through a stand-in
 
 
@@ -67,7 +68,9 @@ class StandIns:
 
     def count_if_far_over(self, marked: str, token_limit: int) -> int | None:
         """A lower bound on a long text's tokens, if that is over the limit. It stops tokenizing there."""
-        if len(marked) <= max(_MIN_CHUNKED_CHARACTERS_PER_TOKEN * token_limit, _MIN_CHUNKED_CHARACTERS):
+        is_long = len(marked) > max(_MIN_CHUNKED_CHARACTERS_PER_TOKEN * token_limit, _MIN_CHUNKED_CHARACTERS)
+        may_fill_memory = len(marked.encode()) > max(token_limit, _MAX_UNCOUNTED_BYTES)
+        if not is_long and not may_fill_memory:
             return None
         count = 0
         for start in range(0, len(marked), _CHUNK_CHARACTERS):

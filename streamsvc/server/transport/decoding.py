@@ -13,13 +13,17 @@ import msgspec
 
 from streamsvc.protocol import limits
 from streamsvc.protocol.errors import RequestError
-from streamsvc.protocol.text import check_delimiter_count, count_delimiters, decode_json
+from streamsvc.protocol.text import decode_json
 from streamsvc.server.transport.msgpack_entries import count_entries
 from streamsvc.waiting import finish_despite_cancellation
 
 T = TypeVar("T")
 
-_FEW_VALUES = 2**15  # these take a few milliseconds
+# Up to both of these, decoding takes a few milliseconds.
+_FEW_VALUES = 2**15
+_FEW_BYTES = 2**20
+
+_MSGPACK_UNIT = "entries in its arrays and maps"
 _VALUE_BYTES = 64  # about what Python needs for one
 
 _thread = ThreadPoolExecutor(1, thread_name_prefix="decoder")
@@ -31,28 +35,48 @@ class Decoded(NamedTuple):
 
 
 async def from_json(data: str | bytes) -> Decoded:
-    count = count_delimiters(data)
-    check_delimiter_count(count)
-    if count <= _FEW_VALUES:
-        value = decode_json(data)
-    else:
-        value = await _in_thread(lambda: decode_json(data, share_gil=True))
+    if len(data) <= _FEW_BYTES and (count := _count_delimiters(data)) <= _FEW_VALUES:
+        return Decoded(decode_json(data), len(data) + count * _VALUE_BYTES)
+    return await _in_thread(lambda: _from_large_json(data))
+
+
+def _from_large_json(data: str | bytes) -> Decoded:
+    count = _count_delimiters(data)
+    _check_count(count, limits.MAX_JSON_DELIMITERS, "commas and opening brackets")
+    if count > limits.MAX_JSON_COLONS:  # otherwise, it can't have that many keys
+        _check_count(_count_characters(data, ":"), limits.MAX_JSON_COLONS, "keys, counted by their colons")
+    value = decode_json(data, share_gil=count > _FEW_VALUES)
     return Decoded(value, len(data) + count * _VALUE_BYTES)
+
+
+def _count_delimiters(data: str | bytes) -> int:
+    """Commas and opening brackets, even inside strings. The JSON has at most one more value than that."""
+    return _count_characters(data, ",[{")
+
+
+def _count_characters(data: str | bytes, characters: str) -> int:
+    wanted: Any = characters if isinstance(data, str) else characters.encode()
+    return sum(data.count(character) for character in wanted)
 
 
 async def from_msgpack(data: bytes) -> Decoded:
     count = count_entries(data, stop_after=_FEW_VALUES)
     if count <= _FEW_VALUES:
-        value = _decode_msgpack(data)
-    else:
-        limit = limits.MAX_JSON_DELIMITERS
-        if count <= limit:
-            count = await _in_thread(lambda: count_entries(data, stop_after=limit))
-        if count > limit:
-            problem = f"the request has more than {limit:,} entries in its arrays and maps"
-            raise RequestError(problem, code="request_too_large", status=413)
-        value = await _in_thread(lambda: _decode_msgpack(data))
-    return Decoded(value, len(data) + count * _VALUE_BYTES)
+        return Decoded(_decode_msgpack(data), len(data) + count * _VALUE_BYTES)
+    _check_count(count, limits.MAX_JSON_DELIMITERS, _MSGPACK_UNIT)  # one header may tell
+    return await _in_thread(lambda: _from_large_msgpack(data))
+
+
+def _from_large_msgpack(data: bytes) -> Decoded:
+    count = count_entries(data, stop_after=limits.MAX_JSON_DELIMITERS)
+    _check_count(count, limits.MAX_JSON_DELIMITERS, _MSGPACK_UNIT)
+    return Decoded(_decode_msgpack(data), len(data) + count * _VALUE_BYTES)
+
+
+def _check_count(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        problem = f"the request has more than {limit:,} {unit}"
+        raise RequestError(problem, code="request_too_large", status=413)
 
 
 def _decode_msgpack(data: bytes) -> Any:
