@@ -5,5 +5,8 @@ import os
 
 # As in the engine's process, and before torch loads: the two test processes share their cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # With a core each, a second thread would mostly wait for the first. Kernel tests ask for their own.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 gc.set_threshold(200_000, 50, 100)  # vocabularies and compilers make millions of objects that stay

@@ -4,7 +4,6 @@ There is a tiny model for each format. The real families are used too if STREAMS
 that has their templates and `build.py`, which assembles their tokenizers.
 """
 
-import json
 import os
 import re
 import subprocess
@@ -21,6 +20,9 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from streamsvc import ChatCodec, LoadError
+from streamsvc.chat import codec as codec_module
+from streamsvc.chat.template.stand_ins import StandIns
+from streamsvc.chat.vocabulary import Vocabulary
 from streamsvc.pipeline.model_files import CodecOptions, ModelFiles
 from tests import tiny
 
@@ -100,8 +102,16 @@ def _families_folder():
 def _tokenizers(folder):
     """transformers' tokenizer, and a copy that knows no added token."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"added_tokens": []}
-    return tokenizer, Tokenizer.from_str(json.dumps(spec))
+    full = tokenizer.backend_tokenizer
+    plain = Tokenizer(full.model)
+    for part in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(plain, part, getattr(full, part))
+    return tokenizer, plain
+
+
+# A tokenizer's templates all share these, which take seconds to build.
+_vocabularies = cache(Vocabulary)
+_stand_ins = cache(lambda tokenizer: StandIns(tokenizer, _vocabularies(tokenizer).control))
 
 
 @cache
@@ -122,7 +132,11 @@ class Family:
     @cached_property
     def inner_codec(self):
         """The `Codec` that a pipeline uses."""
-        with patch.object(AutoTokenizer, "from_pretrained", return_value=self.tokenizer):  # it takes seconds
+        with (
+            patch.object(AutoTokenizer, "from_pretrained", return_value=self.tokenizer),
+            patch.object(codec_module, "Vocabulary", _vocabularies),
+            patch.object(codec_module, "StandIns", lambda tokenizer, _: _stand_ins(tokenizer)),
+        ):
             return ModelFiles.find(self.folder).load_codec(CodecOptions(chat_template=self.template))
 
     @cached_property

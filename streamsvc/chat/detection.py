@@ -103,7 +103,7 @@ def _format_that_the_template_describes(formats: list[Format], template: Templat
     matching = [format for format in formats if has_call_markers(format)]
     # Formats may share their markers. The text that a call starts with then tells them apart.
     for format in matching:
-        if format.bare_call and format.bare_call in template.source:
+        if format.described_by and format.described_by in template.source:
             return format
     return matching[0] if matching else None
 

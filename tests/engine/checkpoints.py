@@ -1,6 +1,8 @@
 """Tiny random checkpoints, written by transformers, and engines over them."""
 
 import json
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,7 +12,7 @@ from streamsvc.backends.interface import Job, Sampling
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.engine.core import Engine
 from streamsvc.engine.loading.cache_size import Capacity
-from streamsvc.engine.loading.checkpoint import SafetensorsCheckpoint
+from streamsvc.engine.loading.checkpoint import SafetensorsCheckpoint, stored_bytes
 from streamsvc.engine.loading.config_file import read_config_file
 from streamsvc.engine.loading.weights import WeightReader
 from streamsvc.engine.models import build_model, parse_config
@@ -108,11 +110,18 @@ def change_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def several_threads():
+    """A CPU graph that is recorded inside this block runs on two threads or more."""
+    return patch.object(torch, "get_num_threads", return_value=max(torch.get_num_threads(), 2))
+
+
 def load_runner(folder, **options):
     """The runner that the engine would serve with. If there is a GPU, it replays CUDA graphs."""
     options = {"max_running": 8, "max_model_len": 400} | options
     reports = []
-    engine = load_engine(folder, EngineOptions(**options), reports.append)
+    is_tiny = stored_bytes(folder) < 10**7  # for a real model, sharing a core with a second thread is slow
+    with several_threads() if is_tiny else nullcontext():
+        engine = load_engine(folder, EngineOptions(**options), reports.append)
     assert not [report for report in reports if report.warning]
     return engine.runner
 

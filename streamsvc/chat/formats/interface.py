@@ -28,5 +28,7 @@ WriteCalls = Callable[[str, list[PastCall]], Iterator[Marker | str]]
 class Format(OutputSyntax):
     grammar: GrammarSyntax = field(default_factory=GrammarSyntax)
     write_calls: WriteCalls | None = None  # for a template that shows no past calls
+    # Text in a template that describes these calls. It tells apart the formats that share their markers.
+    described_by: str | None = None
     # Maps a token that the model writes to the token that must replace it in a prompt.
     in_prompts: dict[str, str] = field(default_factory=dict)

@@ -34,6 +34,7 @@ HERMES = Format(
     stop_tokens=STOP_TOKENS,
     call=json_calls.read_envelope,
     bare_call="{",
+    described_by='{"name"',
     bare_call_continuations=('"name"', '"arguments"'),
     grammar=GrammarSyntax(call=_call_rule),
     write_calls=_write_calls,

@@ -49,6 +49,7 @@ FORMAT = Format(
     reasoning_padding=qwen3.REASONING_PADDING,
     call=xml_parameters.read_call,
     bare_call="<function=",
+    described_by="<function=",
     grammar=GrammarSyntax(call=_call_rule),
     write_calls=_write_calls,
 )

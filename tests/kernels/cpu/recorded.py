@@ -6,6 +6,7 @@ from streamsvc.engine.loading.progress import CompileProgress
 from streamsvc_kernels.cpu.graph import Buffer, RowCount
 from streamsvc_kernels.cpu.recorder import Recorder
 from streamsvc_kernels.ops import Sequences
+from tests.engine.checkpoints import several_threads
 
 # Which arguments of each operation are `Rows`. For the other operations, only the first is.
 _ROW_ARGUMENTS = {
@@ -40,7 +41,8 @@ class RecordedOps:
             arguments[-1] = Sequences(
                 _buffer(sequences.block_tables), _buffer(sequences.lengths), _buffer(sequences.query_starts)
             )
-        recorder = Recorder(self._weights_dtype, self._target)
+        with several_threads():
+            recorder = Recorder(self._weights_dtype, self._target)
         result = getattr(recorder, name)(*arguments)
         recorder.build(CompileProgress(lambda _: None)).run()
         if result is None:
