@@ -20,6 +20,7 @@ from streamsvc.pipeline.grammar_sandbox.sandbox import GrammarSandbox, PackedSpe
 from streamsvc.pipeline.jobs import build_job
 from streamsvc.pipeline.threads import EncoderThreads, approximate_size
 from streamsvc.protocol import limits
+from streamsvc.protocol.constraint import Constraint
 from streamsvc.protocol.errors import RequestError, shutting_down
 from streamsvc.protocol.request import Json, parse_request
 from streamsvc.protocol.stored_turn import StoredTurn
@@ -41,6 +42,7 @@ class Pipeline:
         self._draining = False
         self._threads = EncoderThreads()
         self._grammars = GrammarSandbox(codec)
+        self._compiling: set[asyncio.Task[Constraint]] = set()
 
     async def accept(
         self,
@@ -48,18 +50,25 @@ class Pipeline:
         id: str = "",
         observer: RequestObserver | None = None,
         previous: StoredTurn | None = None,
+        cancelled: asyncio.Future[None] | None = None,
     ) -> Generation:
-        """Check and encode a request. Nothing is generated until its frames are read."""
+        """Check and encode a request. Nothing is generated until its frames are read.
+
+        Once `cancelled` is done, this waits for no grammar, and returns a generation that is cancelled.
+        """
         self.check_health()
         try:
             with self._counted_as_queued():
-                prompt, job = await self._prepare(body, previous)
+                prompt, job = await self._prepare(body, previous, cancelled)
         except asyncio.CancelledError:
             if observer:
                 observer.failed("disconnected", None)
             raise
         parser = self.codec.parser(prompt, id, self.name)
-        return Generation(id, prompt.request, self.backend, job, parser, self.requests, observer)
+        generation = Generation(id, prompt.request, self.backend, job, parser, self.requests, observer)
+        if cancelled and cancelled.done():
+            generation.cancel()
+        return generation
 
     async def tokenize(self, body: Any) -> Prompt:
         """The prompt that `accept` would build. It may be longer than the model's window."""
@@ -80,6 +89,8 @@ class Pipeline:
         await self._wait_until_idle(seconds)
         for generation in list(self.requests.open):
             generation.fail(shutting_down())
+        for compiling in self._compiling:
+            compiling.cancel()
         await self._wait_until_idle(_LAST_FRAMES_SECONDS)
 
     def close(self) -> None:
@@ -107,13 +118,29 @@ class Pipeline:
         finally:
             self.requests.preparing -= 1
 
-    async def _prepare(self, body: Any, previous: StoredTurn | None) -> tuple[Prompt, Job]:
-        size = approximate_size(body)
+    async def _prepare(
+        self, body: Any, previous: StoredTurn | None, cancelled: asyncio.Future[None] | None
+    ) -> tuple[Prompt, Job]:
+        size = approximate_size([body, previous.tools, previous.variables] if previous else body)
         prompt, job, grammar_spec = await self._threads.run(size, self._build_job, body, previous)
         if grammar_spec:
-            job = replace(job, constraint=await self._grammars.compile(grammar_spec))
+            job = replace(job, constraint=await self._compile(grammar_spec, cancelled))
             await self._threads.run(size, self.backend.check, job)
         return prompt, job
+
+    async def _compile(self, spec: PackedSpec, cancelled: asyncio.Future[None] | None) -> Constraint | None:
+        """None if the request is cancelled first."""
+        compiling = asyncio.create_task(self._grammars.compile(spec))
+        self._compiling.add(compiling)
+        try:
+            awaited: list[asyncio.Future[Any]] = [compiling, cancelled] if cancelled else [compiling]
+            await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._compiling.remove(compiling)
+            compiling.cancel()
+        if compiling.cancelled():  # by `drain`
+            raise shutting_down()
+        return compiling.result() if compiling.done() else None
 
     def _build_job(self, body: Any, previous: StoredTurn | None) -> tuple[Prompt, Job, PackedSpec | None]:
         """The job has no constraint yet."""

@@ -57,7 +57,7 @@ def approximate_size(value: Any) -> int:
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, str):
+        if isinstance(item, str | bytes):
             size += len(item)
         elif isinstance(item, dict | list | tuple):
             size += _VALUE_SIZE * len(item)

@@ -9,7 +9,7 @@ HEADER_BYTES = 2**16
 # Commas and opening brackets. They are quick to count, and bound the number of values that parsing builds.
 # In MessagePack, the same limit applies to the entries of arrays and maps.
 MAX_JSON_DELIMITERS = 2**20
-MAX_JSON_COLONS = 400_000  # these bound the keys, which cost several times as much as other values
+MAX_KEYS = 400_000  # each costs several times as much as another value
 MAX_JSON_DEPTH = 100  # well within what a recursive template can take
 MAX_MESSAGES = 10_000
 MAX_INPUT_ITEMS = 30_000  # in the Responses API, where one message may take three items

@@ -60,9 +60,9 @@ class App:
         route = routes.find(head)
         assert route.respond
         trace = self._trace(head)
-        context = RequestContext(self.state, self.state.posted_turns, trace)
+        context = RequestContext(self.state, self.state.posted_turns, trace, memory)
         try:
-            return await route.respond(HttpRequest(head, body, memory, context))
+            return await route.respond(HttpRequest(head, body, context))
         except Exception as failure:
             if route.is_probe and isinstance(failure, RequestError):
                 return _error_response(head, failure)

@@ -15,6 +15,10 @@ from streamsvc.protocol.stored_turn import StoredTurn
 _ENTRY_OVERHEAD_BYTES = 1000  # for a turn's id, its timer and its place in the dict
 
 
+def decode_turn(data: bytes) -> StoredTurn:
+    return msgspec.json.decode(data, type=StoredTurn)
+
+
 class _Entry(NamedTuple):
     data: bytes
     expiry: asyncio.TimerHandle | None
@@ -46,13 +50,12 @@ class TurnStore:
     def __contains__(self, id: str) -> bool:
         return id in self._entries
 
-    def find(self, id: str | None) -> StoredTurn | None:
-        if id is None:
-            return None
+    def find(self, id: str) -> bytes:
+        """The turn as JSON, for `decode_turn`."""
         if id not in self:
             problem = f"the response {id[:100]!r} is not held here; send the whole conversation instead"
             raise RequestError(problem, code="previous_response_not_found", param="previous_response_id")
-        return msgspec.json.decode(self._entries[id].data, type=StoredTurn)
+        return self._entries[id].data
 
     def add(self, id: str, turn: StoredTurn) -> None:
         self.drop(id)

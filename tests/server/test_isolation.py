@@ -72,6 +72,22 @@ async def test_a_slow_grammar_holds_up_no_other_and_stops_when_its_client_leaves
     assert set(grammar_processes()) <= others
 
 
+@pytest.mark.parametrize("stopped_by", ["cancel", "drain"])
+async def test_a_request_can_be_ended_while_its_grammar_compiles(stopped_by):
+    others = set(grammar_processes())
+    async with serving(family="tiny-qwen3-xml") as server, connect(server.url) as socket:
+        await socket.send(generate("a", **slow_to_compile()))
+        await eventually(lambda: len(set(grammar_processes()) - others) == 2)
+        if stopped_by == "cancel":
+            await socket.send(json.dumps({"type": "cancel", "id": "a"}))
+            assert (await until_end(socket))[-1]["finish_reason"] == "cancelled"
+        else:
+            await server.app.state.pipeline.drain(0)
+            assert (await until_end(socket))[-1]["code"] == "not_ready"
+        await eventually(lambda: len(set(grammar_processes()) - others) == 1)
+    assert server.backend.jobs == []
+
+
 async def test_a_grammar_that_runs_out_of_time_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.1)
     async with serving(family="tiny-qwen3-xml") as server:
@@ -130,6 +146,8 @@ async def test_messagepack_with_too_many_entries_is_refused_before_it_is_decoded
             await socket.send(frame)
             (error,) = await until_end(socket, msgspec.msgpack.decode)
             assert (error["code"], "1,048,576 entries" in error["message"]) == ("request_too_large", True)
+        await socket.send(msgspec.msgpack.encode({"logit_bias": dict.fromkeys(range(400_001), 1)}))
+        assert "400,000 keys" in (await until_end(socket, msgspec.msgpack.decode))[0]["message"]
         for frame in (
             empty_maps_frame(40_000),
             msgspec.msgpack.encode(json.loads(generate(user="好" * 10**6))),
@@ -155,7 +173,7 @@ def test_messagepack_entries_are_counted_through_every_type():
 
     large = [([0] * 70_000, 70_000), (dict.fromkeys(range(70_000)), 70_000)]
     for value, count in [*large, *(value_and_count(2) for _ in range(100))]:
-        assert count_entries(msgspec.msgpack.encode([value, [1]]), stop_after=10**9) == count + 3
+        assert count_entries(msgspec.msgpack.encode([value, [1]]), stop_after=10**9)[0] == count + 3
 
 
 async def test_json_with_many_values_is_decoded_to_the_same_request():
@@ -210,6 +228,17 @@ async def test_a_running_request_keeps_its_share_until_it_ends(route):
         else:
             await request(server, "DELETE", stream["url"])
         await eventually(lambda: memory.used == 0)
+
+
+async def test_a_stored_turn_counts_as_part_of_the_request_that_names_it():
+    async with serving(app=app_with_memory(10**7)) as server, connect(server.url) as socket:
+        await socket.send(generate("a", store=True, chat_template_kwargs={"unused": [{}] * 20_000}))
+        await until_end(socket)
+        server.backend.hold, server.backend.script = True, []
+        for id in "bcd":
+            await socket.send(generate(id, previous_response_id="a"))
+        refusal = (await until_end(socket))[-1]
+        assert (refusal["id"], refusal["code"]) == ("d", "too_many_requests")
 
 
 @pytest.mark.parametrize("fragmented", [False, True])

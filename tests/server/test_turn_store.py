@@ -4,7 +4,7 @@ import pytest
 
 from streamsvc import Client, RequestError
 from streamsvc.protocol.stored_turn import StoredTurn
-from streamsvc.server.turn_store import TurnBudget, TurnStore
+from streamsvc.server.turn_store import TurnBudget, TurnStore, decode_turn
 from tests.families import result, tool
 from tests.server.apis.test_chat_completions import FAMILY, TWO_CALLS
 from tests.server.serving import HELLO, all_events, eventually, request, serving
@@ -55,5 +55,5 @@ async def test_the_oldest_turns_of_the_largest_store_go_first():
     for id in "xy":
         small.add(id, turn)
     assert [id for id in "abcd" if id in large] == ["c", "d"]
-    assert small.find("x") == turn
+    assert decode_turn(small.find("x")) == turn
     await eventually(lambda: budget.stores == {large})

@@ -43,6 +43,7 @@ class Rule(str):
 
 Symbol = Rule | Marker | str
 EMPTY = Rule('""')
+MAX_REPEATS = 2**31 - 1  # the most that llguidance's Lark can count
 
 
 class Tool(NamedTuple):

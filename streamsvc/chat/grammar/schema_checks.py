@@ -7,35 +7,30 @@ skipped here, and left for llguidance to name.
 from typing import Any
 
 from streamsvc.chat.grammar.lark import Unenforceable
-from streamsvc.chat.grammar.schema_types import as_list, resolve_reference
+from streamsvc.chat.grammar.schema_types import (
+    as_list,
+    combined_schemas,
+    reachable_schemas,
+    resolve_reference,
+)
 from streamsvc.protocol import limits
 from streamsvc.protocol.request import Json
 
 _UNION_KEYWORDS = ("anyOf", "oneOf")
-_SUBSCHEMA_KEYWORDS = ("allOf", *_UNION_KEYWORDS, "items", "prefixItems", "additionalProperties")
+_CONTENT_KEYWORDS = ("items", "prefixItems", "additionalProperties")
 
 
 def check_schema(root: Json) -> None:
-    schemas = _used_schemas(root)
+    schemas = reachable_schemas(root, root, _inner_schemas)
     for schema in schemas:
         _check_optional_count(schema)
     _check_values_can_end(schemas, root)
 
 
-def _used_schemas(root: Json) -> list[Json]:
-    """The root, and each schema that it contains or refers to. Unused definitions are left out."""
-    found: dict[int, Json] = {}  # by identity, since references may form a cycle
-    pending: list[Any] = [root]
-    while pending:
-        schema = pending.pop()
-        if not isinstance(schema, dict) or id(schema) in found:
-            continue
-        found[id(schema)] = schema
-        pending.append(resolve_reference(schema, root))
-        pending += _properties(schema).values()
-        for keyword in _SUBSCHEMA_KEYWORDS:
-            pending += as_list(schema.get(keyword))
-    return list(found.values())
+def _inner_schemas(schema: Json) -> list[Any]:
+    """Definitions are not among these, since one that is never referred to does no harm."""
+    contents = [part for keyword in _CONTENT_KEYWORDS for part in as_list(schema.get(keyword))]
+    return [*_properties(schema).values(), *combined_schemas(schema), *contents]
 
 
 def _check_optional_count(schema: Json) -> None:

@@ -5,6 +5,7 @@ accepts any JSON, and skips what is malformed.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -54,7 +55,7 @@ def enum_strings(parameters: Json, key: str) -> set[str]:
 
 
 def declared_keys(parameters: Json) -> list[str]:
-    objects = _reachable_schemas(parameters, parameters)
+    objects = reachable_schemas(parameters, parameters)
     return [key for properties in _property_maps(objects) for key in properties]
 
 
@@ -99,15 +100,21 @@ def as_list(value: Any) -> list[Any]:
 
 def _parameter_schemas(parameters: Json, key: str) -> list[Json]:
     """Every schema that describes the parameter."""
-    objects = _reachable_schemas(parameters, parameters)
+    objects = reachable_schemas(parameters, parameters)
     schemas = [properties[key] for properties in _property_maps(objects) if key in properties]
     if not schemas:
         schemas = [schema.get("additionalProperties") for schema in objects]
-    return _reachable_schemas({"anyOf": schemas}, parameters)
+    return reachable_schemas({"anyOf": schemas}, parameters)
 
 
-def _reachable_schemas(start: Json, root: Json) -> list[Json]:
-    """A schema and every one that it refers to or combines."""
+def combined_schemas(schema: Json) -> list[Any]:
+    return [part for keyword in ("anyOf", "oneOf", "allOf") for part in as_list(schema.get(keyword))]
+
+
+def reachable_schemas(
+    start: Json, root: Json, inner: Callable[[Json], list[Any]] = combined_schemas
+) -> list[Json]:
+    """A schema, and every one that is reached from it through references and through `inner`."""
     found: dict[int, Json] = {}  # by identity, since references may form a cycle
     pending: list[Any] = [start]
     while pending:
@@ -116,8 +123,7 @@ def _reachable_schemas(start: Json, root: Json) -> list[Json]:
             continue
         found[id(schema)] = schema
         pending.append(resolve_reference(schema, root))
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += as_list(schema.get(keyword))
+        pending += inner(schema)
     return list(found.values())
 
 
@@ -146,7 +152,7 @@ def _allows_types_of(schema: Any, values: list[Any], root: Json) -> bool:
     if schema is False:
         return not values
     types: set[str] = set()
-    for branch in _reachable_schemas(schema, root):
+    for branch in reachable_schemas(schema, root):
         own_types = _own_types(branch)
         if not own_types and not branch.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
             return True

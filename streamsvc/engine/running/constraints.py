@@ -124,7 +124,8 @@ class Constraints:
     def wait_briefly(self) -> None:
         """For an engine with nothing else to do. It returns early if some job's next mask becomes ready."""
         jobs = [*self._compiling.values(), *self._scheduled.values()]
-        pending = [masks.in_thread for masks in jobs if masks.in_thread]
+        # A mask that is ready already may be that of a job which is waiting for pages.
+        pending = [masks.in_thread for masks in jobs if masks.in_thread and not masks.in_thread.done()]
         futures.wait(pending, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def mask(self, id: int) -> bytes | None:

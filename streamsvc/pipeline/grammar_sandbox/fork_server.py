@@ -108,7 +108,7 @@ def _run_one(trial: GrammarTrial, connection: socket.socket, cpu_seconds: float)
 
     spec: GrammarSpec = pickle.load(connection.makefile("rb"))
     running = futures.ThreadPoolExecutor(1).submit(trial.run, spec)
-    outcome: Outcome = OutOfTime()
+    outcome: Outcome = OutOfTime(cpu_seconds)
     while time.process_time() < cpu_seconds:
         if futures.wait([running], _POLL_SECONDS).done:
             outcome = running.result()

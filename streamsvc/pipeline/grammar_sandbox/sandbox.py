@@ -1,8 +1,7 @@
 """Turns a `GrammarSpec` into a constraint that an engine can safely follow, or refuses it.
 
-A grammar's cost can't be told from its size. So each gets a short try first, beside a few others. One that
-runs out of time there starts again with the full limit, and those take turns. However many slow grammars
-are waiting for that, a quick one passes them.
+A grammar's cost can't be told from its size. So each gets a short try first. One that runs out of time
+starts again in a queue that allows more. So a quick grammar waits only for others' short tries.
 """
 
 import asyncio
@@ -18,15 +17,13 @@ import msgspec
 from streamsvc.chat.codec import Codec
 from streamsvc.chat.grammar.requirements import GrammarSpec
 from streamsvc.pipeline.grammar_sandbox.fork_server import ForkServer
-from streamsvc.pipeline.grammar_sandbox.trial import Bug, Outcome, OutOfTime, Passed, Refused, refusal
+from streamsvc.pipeline.grammar_sandbox.trial import Bug, Outcome, OutOfTime, Refused, refusal
 from streamsvc.protocol import limits
 from streamsvc.protocol.constraint import Constraint
 from streamsvc.protocol.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-_SHORT_TRY_SECONDS = 1.0  # of CPU time
-_SHORT_TRIES_AT_ONCE = 4
 _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRIES = 4096
 
@@ -61,8 +58,7 @@ class _OutcomeCache:
         return outcome
 
     def add(self, digest: bytes, outcome: Outcome) -> None:
-        if digest in self._encoded:
-            return
+        self._size -= len(self._encoded.pop(digest, b""))
         self._encoded[digest] = msgspec.msgpack.encode(outcome)
         self._size += len(self._encoded[digest])
         while self._size > _CACHE_BYTES or len(self._encoded) > _CACHE_ENTRIES:
@@ -70,23 +66,29 @@ class _OutcomeCache:
             self._size -= len(dropped)
 
 
+class _Queue(NamedTuple):
+    cpu_seconds: float  # for each grammar
+    slots: asyncio.Semaphore
+
+
 class GrammarSandbox:
     def __init__(self, codec: Codec) -> None:
         self._fork_server = ForkServer(codec.grammar_compiler, codec.token_table())
         self._cache = _OutcomeCache()
-        self._short_tries = asyncio.Semaphore(_SHORT_TRIES_AT_ONCE)
-        self._long_tries = asyncio.Semaphore(1)
+        self._queues = [
+            _Queue(0.25, asyncio.Semaphore(8)),
+            _Queue(2.0, asyncio.Semaphore(2)),
+            _Queue(limits.GRAMMAR_SECONDS, asyncio.Semaphore(1)),
+        ]
 
     async def compile(self, packed: PackedSpec) -> Constraint:
         """Raises `RequestError` for what can't be enforced. Cancelling this stops the work."""
-        outcome = self._cache.get(packed.digest)
-        if outcome is None:
-            outcome = await self._try(packed, self._short_tries, _SHORT_TRY_SECONDS)
-        if isinstance(outcome, OutOfTime):
-            outcome = await self._try(packed, self._long_tries, limits.GRAMMAR_SECONDS)
+        for queue in self._queues:
+            outcome = await self._try(packed, queue)
+            if not isinstance(outcome, OutOfTime):
+                break
         if isinstance(outcome, OutOfTime):
             outcome = refusal(packed.spec, f"compiling them takes more than {limits.GRAMMAR_SECONDS:g} s")
-            self._cache.add(packed.digest, outcome)
 
         if isinstance(outcome, Bug):
             raise RuntimeError(f"compiling a grammar failed:\n{outcome.traceback}")
@@ -97,21 +99,26 @@ class GrammarSandbox:
     def close(self) -> None:
         self._fork_server.close()
 
-    async def _try(self, packed: PackedSpec, turns: asyncio.Semaphore, cpu_seconds: float) -> Outcome:
-        async with turns:
-            outcome = self._cache.get(packed.digest)  # a request with the same spec may have gone before
-            if outcome is not None:
-                return outcome
-            answer = await self._ask_new_process(packed.data, cpu_seconds)
+    async def _try(self, packed: PackedSpec, queue: _Queue) -> Outcome:
+        if known := self._known_outcome(packed, queue):
+            return known
+        async with queue.slots:
+            if known := self._known_outcome(packed, queue):  # a request with the same spec has gone before
+                return known
+            answer = await self._ask_new_process(packed.data, queue.cpu_seconds)
         try:
-            outcome = _decode_outcome(answer)
+            outcome: Outcome = _decode_outcome(answer)
         except msgspec.DecodeError:  # not cached, since something else may have killed the process
             log.warning("The process that compiled one request's grammar crashed; the request is refused")
             return refusal(packed.spec, "they are nested too deeply, or take too much memory to compile")
-        assert outcome is not None
-        if isinstance(outcome, Passed | Refused):
+        if not isinstance(outcome, Bug) and not self._known_outcome(packed, queue):
             self._cache.add(packed.digest, outcome)
         return outcome
+
+    def _known_outcome(self, packed: PackedSpec, queue: _Queue) -> Outcome | None:
+        outcome = self._cache.get(packed.digest)
+        had_less_time = isinstance(outcome, OutOfTime) and outcome.cpu_seconds < queue.cpu_seconds
+        return None if had_less_time else outcome
 
     async def _ask_new_process(self, data: bytes, cpu_seconds: float) -> bytes:
         """All that the process wrote before it ended."""

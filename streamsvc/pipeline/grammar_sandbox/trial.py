@@ -31,7 +31,7 @@ class Refused(Struct, tag=True):
 
 
 class OutOfTime(Struct, tag=True):
-    pass
+    cpu_seconds: float  # the time that was not enough
 
 
 class Bug(Struct, tag=True):

@@ -1,5 +1,6 @@
 """OpenAI's chat completions. Its body is our own request, so only the frames need translating."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from typing import Any, Self
@@ -66,7 +67,10 @@ class ChatCompletionTranslation(Translation[Chunk]):
     async def respond(self) -> Response:
         if self._request.stream:
             return await super().respond()
-        return json_response(self._completion(await self.generation.reply()))
+        reply = await self.generation.reply()
+        if reply.logprobs:  # a long reply has hundreds of thousands of them to reshape
+            return json_response(await asyncio.to_thread(self._completion, reply))
+        return json_response(self._completion(reply))
 
     def _completion(self, reply: Reply) -> Json:
         message = reply.message

@@ -13,6 +13,7 @@ from streamsvc.pipeline.generation import Generation
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.frames import Frame
 from streamsvc.protocol.request import Json
+from streamsvc.protocol.stored_turn import StoredTurn
 from streamsvc.server.apis import openai_shapes
 from streamsvc.server.request_trace import RequestTrace
 from streamsvc.server.state import ServerState
@@ -20,7 +21,7 @@ from streamsvc.server.transport import decoding, sse
 from streamsvc.server.transport.http import RequestHead, Response
 from streamsvc.server.transport.request_memory import Reservation
 from streamsvc.server.transport.websocket import WebSocket
-from streamsvc.server.turn_store import TurnStore
+from streamsvc.server.turn_store import TurnStore, decode_turn
 
 Event = TypeVar("Event")
 Encoded = TypeVar("Encoded")
@@ -30,12 +31,20 @@ class RequestContext(NamedTuple):
     server: ServerState
     turns: TurnStore  # where this request finds earlier turns, and stores its own
     trace: RequestTrace
+    memory: Reservation  # the request's share of the server's
+
+    async def previous_turn(self, id: str | None) -> StoredTurn | None:
+        """A small request may name a large turn, so that counts as part of the request."""
+        if id is None:
+            return None
+        data = self.turns.find(id)
+        self.memory.resize(self.memory.size + decoding.size_once_decoded(data))
+        return await self.server.ready_pipeline().run_in_thread(decode_turn, data)
 
 
 class HttpRequest(NamedTuple):
     head: RequestHead
     body: bytes
-    memory: Reservation
     context: RequestContext
 
     @property
@@ -46,7 +55,7 @@ class HttpRequest(NamedTuple):
         """The decoded body. A server that is still loading says so first, whatever the body is."""
         self.context.server.ready_pipeline()
         value, size = await decoding.from_json(self.body)
-        self.memory.resize(size)
+        self.context.memory.resize(size)
         return value
 
 
@@ -122,10 +131,13 @@ class WebSocketContext(NamedTuple):
     connection_id: str
     route: str
 
-    def for_request(self, name: str | None) -> RequestContext:
+    def for_request(self, name: str | None, memory: Reservation) -> RequestContext:
+        return RequestContext(self.server, self.turns, self.trace(name), memory)
+
+    def trace(self, name: str | None) -> RequestTrace:
         """`name` tells the connection's requests apart in the log."""
         id = f"{self.connection_id}/{name}" if name else self.connection_id
-        return RequestContext(self.server, self.turns, RequestTrace(self.server.metrics, id, self.route))
+        return RequestTrace(self.server.metrics, id, self.route)
 
 
 class WebSocketSession(ABC):

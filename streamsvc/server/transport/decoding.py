@@ -43,10 +43,14 @@ async def from_json(data: str | bytes) -> Decoded:
 def _from_large_json(data: str | bytes) -> Decoded:
     count = _count_delimiters(data)
     _check_count(count, limits.MAX_JSON_DELIMITERS, "commas and opening brackets")
-    if count > limits.MAX_JSON_COLONS:  # otherwise, it can't have that many keys
-        _check_count(_count_characters(data, ":"), limits.MAX_JSON_COLONS, "keys, counted by their colons")
+    if count > limits.MAX_KEYS:  # otherwise, it can't have that many keys
+        _check_count(_count_characters(data, ":"), limits.MAX_KEYS, "keys, counted by their colons")
     value = decode_json(data, share_gil=count > _FEW_VALUES)
     return Decoded(value, len(data) + count * _VALUE_BYTES)
+
+
+def size_once_decoded(json_data: bytes) -> int:
+    return len(json_data) + _count_delimiters(json_data) * _VALUE_BYTES
 
 
 def _count_delimiters(data: str | bytes) -> int:
@@ -60,7 +64,7 @@ def _count_characters(data: str | bytes, characters: str) -> int:
 
 
 async def from_msgpack(data: bytes) -> Decoded:
-    count = count_entries(data, stop_after=_FEW_VALUES)
+    count, _ = count_entries(data, stop_after=_FEW_VALUES)
     if count <= _FEW_VALUES:
         return Decoded(_decode_msgpack(data), len(data) + count * _VALUE_BYTES)
     _check_count(count, limits.MAX_JSON_DELIMITERS, _MSGPACK_UNIT)  # one header may tell
@@ -68,8 +72,9 @@ async def from_msgpack(data: bytes) -> Decoded:
 
 
 def _from_large_msgpack(data: bytes) -> Decoded:
-    count = count_entries(data, stop_after=limits.MAX_JSON_DELIMITERS)
+    count, keys = count_entries(data, stop_after=limits.MAX_JSON_DELIMITERS)
     _check_count(count, limits.MAX_JSON_DELIMITERS, _MSGPACK_UNIT)
+    _check_count(keys, limits.MAX_KEYS, "keys")
     return Decoded(_decode_msgpack(data), len(data) + count * _VALUE_BYTES)
 
 

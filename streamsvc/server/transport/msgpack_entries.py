@@ -18,9 +18,13 @@ _FIXED_LENGTHS = {
 }
 
 
-def count_entries(data: bytes, stop_after: int) -> int:
-    """Counting stops once it passes `stop_after`. A malformed message is left for the decoder to refuse."""
+def count_entries(data: bytes, stop_after: int) -> tuple[int, int]:
+    """How many entries there are, and how many of those are in maps.
+
+    Counting stops once it passes `stop_after`. A malformed message is left for the decoder to refuse.
+    """
     entries = 0
+    keys = 0
     items_left = 1  # before the message's one value is whole
     position = 0
     while items_left and position < len(data) and entries <= stop_after:
@@ -33,9 +37,10 @@ def count_entries(data: bytes, stop_after: int) -> int:
             is_map = first < 0x90 or first >= 0xDE
             position += width
             entries += count
+            keys += count if is_map else 0
             items_left += 2 * count if is_map else count
         else:
             if width := _VARIABLE_LENGTHS.get(first, 0):
                 position += width + int.from_bytes(data[position : position + width])
             position += _FIXED_LENGTHS.get(first, 0)
-    return entries
+    return entries, keys

@@ -49,11 +49,11 @@ class WebSocket:
     def task_count(self) -> int:
         return len(self._tasks)
 
-    def start_task(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def start_task(self, work: Callable[[Reservation], Coroutine[Any, Any, None]]) -> None:
         """Run the request that was last decoded. Raises `RequestError` if there is no memory for it."""
         self._message_memory.resize(self._decoded_size)
         memory = self._message_memory.hand_over()
-        task = asyncio.create_task(work())
+        task = asyncio.create_task(work(memory))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: memory.release())

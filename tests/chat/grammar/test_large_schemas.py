@@ -98,6 +98,7 @@ def test_a_schema_with_no_finite_value_is_refused(family, name):
     [
         ({"anyOf": [{"$ref": "#"}, INTEGER]}, {"next": 1}),
         ({"type": "array", "items": {"$ref": "#"}}, [{"next": []}]),
+        ({"type": "array", "items": {"$ref": "#"}, "maxItems": 2**53 - 1}, [{"next": []}]),
     ],
 )
 def test_recursion_that_can_end_is_enforced(family, inner, value):

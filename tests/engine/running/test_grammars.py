@@ -2,12 +2,15 @@
 
 import threading
 from collections import Counter, defaultdict
+from concurrent import futures
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
 
 from streamsvc.backends.matcher import GrammarMatcher
+from streamsvc.engine.running.constraints import Constraints
 from streamsvc.protocol.constraint import Cutoff
 from tests.engine.checkpoints import (
     engine_over,
@@ -150,3 +153,21 @@ def test_logprobs_are_the_models_own(checkpoint, runner, overlap):
             assert not any(output.logprobs for output in outputs)
         else:
             check_logprobs(checkpoint.model, job, outputs)
+
+
+def test_an_idle_engine_waits_for_a_stuck_grammar_though_another_mask_is_ready(monkeypatch):
+    release = threading.Event()
+    constraints = Constraints(max_running=1)
+    constraints.tokenizer = TOKENIZER
+    constraints.add(0, MIXED_JOBS[1])
+    while not constraints.take_compiled():
+        constraints.wait_briefly()
+
+    monkeypatch.setattr(GrammarMatcher, "mask", lambda matcher: release.wait(20))
+    constraints.add(1, MIXED_JOBS[3])
+    assert not constraints.take_compiled()
+    with patch.object(futures, "wait", wraps=futures.wait) as wait:
+        constraints.wait_briefly()
+    awaited, *_ = wait.call_args.args
+    assert [future.done() for future in awaited] == [False]
+    release.set()

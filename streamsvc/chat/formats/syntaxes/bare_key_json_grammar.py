@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from streamsvc.chat.formats.syntaxes.bare_key_json import QUOTE
-from streamsvc.chat.grammar.lark import EMPTY, LarkBuilder, Rule, Tool, Unenforceable
+from streamsvc.chat.grammar.lark import EMPTY, MAX_REPEATS, LarkBuilder, Rule, Tool, Unenforceable
 from streamsvc.chat.grammar.raw_strings import NO_TERMINATOR, raw_string_rule
 from streamsvc.chat.grammar.schema_variants import Member, object_members, variants
 from streamsvc.protocol.request import Json
@@ -60,6 +60,8 @@ class _BareKeyRules:
         lark = self._lark
         min_items = variant.get("minItems", 0)
         max_items = variant.get("maxItems")
+        if max_items is not None and max_items > MAX_REPEATS:  # no reply is that long
+            max_items = None
         prefix_schemas = variant.get("prefixItems", [])
         rest_schema = variant.get("items", True)
         if isinstance(rest_schema, list):  # the spelling of older drafts

@@ -7,7 +7,7 @@ an array, a string can't open with `[`.
 
 from collections.abc import Callable
 
-from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.lark import MAX_REPEATS, LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.raw_strings import ValueSyntax, raw_string_rule
 from streamsvc.chat.grammar.schema_types import allowed_types
 from streamsvc.chat.grammar.schema_variants import Member, object_members, variants
@@ -89,7 +89,7 @@ class _ValueRules:
             return None
         min_items = variant.get("minItems", 0)
         max_items = variant.get("maxItems")
-        if max_items is not None and max_items < max(min_items, 1):
+        if max_items is not None and not max(min_items, 1) <= max_items <= MAX_REPEATS:
             return None
         lark = self._lark
         item = self._json(items)

@@ -13,7 +13,7 @@ async def start(request: HttpRequest) -> Response:
     id = f"stream_{secrets.token_urlsafe(24)}"
     translation = await FramesTranslation.accept(request.context, await request.json(), id)
     batches = translation.stream(lambda frames: [translation.to_sse(frame) for frame in frames])
-    request.context.server.streams.start(translation.generation, batches, request.memory)
+    request.context.server.streams.start(translation.generation, batches, request.context.memory)
     return json_response({"id": id, "url": f"/v1/streams/{id}"})
 
 

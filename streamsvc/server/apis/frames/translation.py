@@ -1,5 +1,6 @@
 """A request of our own API. Its events are the frames themselves, so all that it adds is stored turns."""
 
+import asyncio
 import secrets
 from typing import Any, Self
 
@@ -27,16 +28,22 @@ class FramesTranslation(Translation[Frame | Error]):
         self.ended = False  # the last event has been made
 
     @classmethod
-    async def accept(cls, context: RequestContext, body: Any, id: str | None = None) -> Self:
+    async def accept(
+        cls,
+        context: RequestContext,
+        body: Any,
+        id: str | None = None,
+        cancelled: asyncio.Future[None] | None = None,
+    ) -> Self:
         if id is None:
             # All clients' POSTs store their turns in one place, so an id must be impossible to guess.
             id = f"req_{secrets.token_urlsafe(16)}"
         pipeline = context.server.ready_pipeline()
         chaining = _take_chaining_fields(body)
-        previous = context.turns.find(chaining.previous_response_id)
+        previous = await context.previous_turn(chaining.previous_response_id)
         if previous and isinstance(body.get("messages"), list):
             body["messages"] = previous.inherited + body["messages"]
-        generation = await pipeline.accept(body, id, context.trace, previous)
+        generation = await pipeline.accept(body, id, context.trace, previous, cancelled)
         return cls(context, generation, store=bool(chaining.store))
 
     def events(self, frames: list[Frame]) -> list[Frame | Error]:

@@ -1,5 +1,6 @@
 """`/v1/stream` over a WebSocket: many requests at once, told apart by the ids that the client gives them."""
 
+import asyncio
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from streamsvc.protocol.text import well_formed
 from streamsvc.server.apis.frames.translation import FramesTranslation
 from streamsvc.server.apis.interface import WebSocketContext, WebSocketSession
 from streamsvc.server.transport.decoding import invalid_frame
+from streamsvc.server.transport.request_memory import Reservation
 from streamsvc.server.transport.websocket import WebSocket
 
 
@@ -20,8 +22,8 @@ from streamsvc.server.transport.websocket import WebSocket
 class _OpenRequest:
     """A request whose last frame has not been sent."""
 
-    generation: Generation | None = None  # None while its prompt is being encoded
-    cancelled: bool = False
+    cancelled: asyncio.Future[None]  # is done once the client has asked for that
+    generation: Generation | None = None  # None until the pipeline has accepted it
 
 
 class FramesSession(WebSocketSession):
@@ -46,7 +48,7 @@ class FramesSession(WebSocketSession):
             else:
                 self._cancel(id)
         except RequestError as error:
-            self.context.for_request(id).trace.failed(error.code)
+            self.context.trace(id).failed(error.code)
             # Under a running request's id, the client would take this error for that request's end.
             reply_id = None if id in self._open else id
             await self.socket.send(Error(reply_id, 0, error.code, error.message))
@@ -59,25 +61,25 @@ class FramesSession(WebSocketSession):
         if len(self._open) >= limit or self.socket.task_count >= 2 * limit:
             raise RequestError(f"a connection takes {limit:,} requests at once", code="too_many_requests")
         self.socket.start_task(partial(self._run, id, body))
-        self._open[id] = _OpenRequest()
+        self._open[id] = _OpenRequest(asyncio.get_running_loop().create_future())
 
     def _cancel(self, id: str) -> None:
         request = self._open.get(id)
-        if request is None:  # it has just ended, which is no fault of the client's
+        if (
+            request is None or request.cancelled.done()
+        ):  # it has just ended, which is no fault of the client's
             return
-        request.cancelled = True
+        request.cancelled.set_result(None)
         if request.generation:
             request.generation.cancel()
 
-    async def _run(self, id: str, body: Json) -> None:
+    async def _run(self, id: str, body: Json, memory: Reservation) -> None:
         """The id is released just before the last frame is sent, so the client may reuse it at once."""
         request = self._open[id]
-        context = self.context.for_request(id)
+        context = self.context.for_request(id, memory)
         try:
-            translation = await FramesTranslation.accept(context, body, id)
+            translation = await FramesTranslation.accept(context, body, id, request.cancelled)
             request.generation = translation.generation
-            if request.cancelled:
-                translation.generation.cancel()
             async with aclosing(translation.stream(self.socket.encode, self.socket.write_now)) as batches:
                 async for data in batches:
                     if translation.ended:

@@ -47,7 +47,7 @@ class ResponsesTranslation(Translation[Json]):
         pipeline = context.server.ready_pipeline()
         pipeline.check_health()
         request = await pipeline.run_in_thread(ResponseRequest, body)
-        previous = context.turns.find(request.fields.previous_response_id)
+        previous = await context.previous_turn(request.fields.previous_response_id)
         id = f"resp_{secrets.token_hex(24)}"
         try:
             chat_request = request.to_chat_request(previous.inherited if previous else [])

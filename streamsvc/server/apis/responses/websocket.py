@@ -18,6 +18,7 @@ from streamsvc.server.apis.interface import WebSocketContext, WebSocketSession
 from streamsvc.server.apis.openai_shapes import error_body
 from streamsvc.server.apis.responses.translation import ResponsesTranslation
 from streamsvc.server.transport.decoding import invalid_frame
+from streamsvc.server.transport.request_memory import Reservation
 from streamsvc.server.transport.websocket import WebSocket
 
 _LANE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,256}")
@@ -49,13 +50,14 @@ class ResponsesSession(WebSocketSession):
                 case "response.interrupt":
                     await self.socket.send(self._interrupt(event, lane_name))
                 case "response.steer":
-                    await self.socket.send(_steering_refusal(event, lane_name))
+                    pipeline = self.context.server.ready_pipeline()
+                    await self.socket.send(await pipeline.run_in_thread(_steering_refusal, event, lane_name))
                 case _:
                     raise invalid_frame(
                         'the event\'s `type` must be "response.create" or "response.interrupt"'
                     )
         except RequestError as error:
-            self.context.for_request(lane_name).trace.failed(error.code)
+            self.context.trace(lane_name).failed(error.code)
             await self.socket.send(_error_event(error, lane_name))
 
     def _create(self, body: Json, lane_name: str | None) -> None:
@@ -68,9 +70,9 @@ class ResponsesSession(WebSocketSession):
         lane = self._lanes.setdefault(lane_name, _Lane(lane_name))
         self.socket.start_task(partial(self._run, body, lane))
 
-    async def _run(self, body: Json, lane: _Lane) -> None:
+    async def _run(self, body: Json, lane: _Lane, memory: Reservation) -> None:
         async with lane.lock, self._running_limit:
-            context = self.context.for_request(lane.name)
+            context = self.context.for_request(lane.name, memory)
             try:
                 translation = await ResponsesTranslation.accept(context, body, lane.name)
                 id = translation.generation.id
