@@ -62,10 +62,17 @@ class GrammarMatcher:
         else:
             bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            first_line, _, _ = self._matcher.get_error().partition("\n")
-            reason = first_line[:200]
-            raise GrammarError("it allows no way to go on" if "NoExtension" in reason else reason)
+            raise GrammarError(_explain(self._matcher.get_error()))
         return bits
+
+
+def _explain(error: str) -> str:
+    first_line, _, _ = error.partition("\n")
+    if "NoExtension" in first_line:
+        return "it allows no way to go on"
+    if "symbols.len()" in first_line:
+        return "a grammar has room for 65,000 symbols, and each distinct property takes several"
+    return first_line[:200]
 
 
 def _ends_cutoff(cutoff: Cutoff, position: int, token: int) -> bool:

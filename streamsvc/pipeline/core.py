@@ -54,7 +54,7 @@ class Pipeline:
     ) -> Generation:
         """Check and encode a request. Nothing is generated until its frames are read.
 
-        Once `cancelled` is done, this waits for no grammar, and returns a generation that is cancelled.
+        If `cancelled` resolves, this stops waiting for the grammar, and returns a cancelled generation.
         """
         self.check_health()
         try:

@@ -6,5 +6,5 @@
     schema_edits     rewrites JSON schemas for llguidance
 
 Formats whose arguments are not JSON can't hand a schema to llguidance. They read it with `schema_types`
-and `schema_variants`, and describe its strings with `raw_strings`.
+and `schema_variants`, and describe its strings and objects with `raw_strings` and `members`.
 """

@@ -40,6 +40,9 @@ from streamsvc.protocol.constraint import Constraint
 from streamsvc.protocol.errors import RequestError
 from streamsvc.protocol.request import Json
 
+# llguidance has room for 65,000 symbols in a grammar, and a tool's own JSON schema takes some tens of them.
+_MANY_TOOLS = 500
+
 _OPTIONAL_NEWLINES = Rule(r"(/\n{1,2}/?)")
 _TEXT_NOT_OPENING_WITH_BRACE = Rule(r"(/\s*[^\s{](?s:.*)/?)")
 
@@ -155,6 +158,7 @@ class GrammarCompiler:
         return lark.choice(options)
 
     def _any_call_rule(self, lark: LarkBuilder, tools: list[Tool]) -> Rule:
+        tools = [tool._replace(is_one_of_many=len(tools) > _MANY_TOOLS) for tool in tools]
         calls = [self._call_rule(lark, tool) for tool in self._with_enforceable_schemas(tools)]
         return lark.define(lark.choice(calls))
 

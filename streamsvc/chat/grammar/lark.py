@@ -43,6 +43,8 @@ class Rule(str):
 
 Symbol = Rule | Marker | str
 EMPTY = Rule('""')
+COMMA = Rule("/, ?/")  # these two are as in JSON on one line
+COLON = Rule("/: ?/")
 MAX_REPEATS = 2**31 - 1  # the most that llguidance's Lark can count
 
 
@@ -50,6 +52,7 @@ class Tool(NamedTuple):
     name: str
     parameters: Json
     strict: bool  # otherwise, keywords that can't be enforced are ignored
+    is_one_of_many: bool = False  # if so, its rule should share what it can with the others'
 
     @property
     def unquoted_name(self) -> str:
@@ -89,18 +92,20 @@ class LarkBuilder:
 
     def terminal(self, *symbols: Rule | str) -> Rule:
         """A sequence that the lexer matches as one lexeme."""
-        return self._define("T", lambda: self.sequence(*symbols))
+        text = self.sequence(*symbols)
+        key = f"terminal {text}"
+        return self._names_by_key.get(key) or self._define("T", lambda: text, key)
 
     def lazy_terminal(self, text: Rule, suffix: str) -> Rule:
         """Like `terminal(text, suffix)`, but it stops at the first `suffix` that it can."""
-        name = Rule(f"r{len(self._definitions)}_lazy")
         terminal = self.terminal(text)
+        name = Rule(f"r{len(self._definitions)}_lazy")
         self._definitions.append(f"{name}[suffix={self._to_lark(suffix)}]: {terminal}")
         return name
 
     def define(self, rule: Rule) -> Rule:
-        """A short name for a rule that is used more than once."""
-        return self._define("r", lambda: rule)
+        """A short name for a rule. Equal rules get the same name."""
+        return self.define_once(rule, lambda: rule)
 
     def define_once(self, key: str, build: Callable[[], Rule]) -> Rule:
         """The name of a rule that is built once for each key. `build` may ask for its own key, to recurse."""

@@ -85,13 +85,14 @@ class Constraints:
 
     def __init__(self, max_running: int) -> None:
         self._ordinary = _Lane(capacity=2 * max_running, threads=_COMPILER_THREADS)
+        # This lane's threads also compute the masks of any job that proves slow.
         self._costly = _Lane(capacity=_MAX_COSTLY_JOBS, threads=2 * _MAX_COSTLY_JOBS)
         self._compiling: dict[int, _JobMasks] = {}
-        self._scheduled: dict[int, _JobMasks] = {}
+        self._compiled: dict[int, _JobMasks] = {}
 
     def __len__(self) -> int:
         waiting = len(self._ordinary.waiting) + len(self._costly.waiting)
-        return waiting + len(self._compiling) + len(self._scheduled)
+        return waiting + len(self._compiling) + len(self._compiled)
 
     def add(self, id: int, job: Job) -> None:
         assert job.constraint
@@ -104,7 +105,7 @@ class Constraints:
         for lane in (self._ordinary, self._costly):
             lane.waiting.pop(id, None)
             lane.started.discard(id)
-        masks = self._compiling.pop(id, None) or self._scheduled.pop(id, None)
+        masks = self._compiling.pop(id, None) or self._compiled.pop(id, None)
         if masks and masks.in_thread:
             masks.in_thread.cancel()
 
@@ -114,26 +115,26 @@ class Constraints:
         self._start_compiling(self._costly)
         ready = [id for id, masks in self._compiling.items() if not masks.would_block]
         for id in ready:
-            self._scheduled[id] = self._compiling.pop(id)
-        return {id: self._scheduled[id].job for id in ready}
+            self._compiled[id] = self._compiling.pop(id)
+        return {id: self._compiled[id].job for id in ready}
 
     def blocked(self) -> set[int]:
         """The jobs that must sit out the next step."""
-        return {id for id, masks in self._scheduled.items() if masks.would_block}
+        return {id for id, masks in self._compiled.items() if masks.would_block}
 
     def wait_briefly(self) -> None:
         """For an engine with nothing else to do. It returns early if some job's next mask becomes ready."""
-        jobs = [*self._compiling.values(), *self._scheduled.values()]
+        jobs = [*self._compiling.values(), *self._compiled.values()]
         # A mask that is ready already may be that of a job which is waiting for pages.
         pending = [masks.in_thread for masks in jobs if masks.in_thread and not masks.in_thread.done()]
         futures.wait(pending, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def mask(self, id: int) -> bytes | None:
         """None if the job has no grammar. Raises `GrammarError` if its grammar has failed."""
-        return self._scheduled[id].take() if id in self._scheduled else None
+        return self._compiled[id].take() if id in self._compiled else None
 
     def advance(self, id: int, token: int) -> None:
-        if masks := self._scheduled.get(id):
+        if masks := self._compiled.get(id):
             masks.advance(token)
             if masks.is_slow:
                 masks.compute_in(self._costly.threads)

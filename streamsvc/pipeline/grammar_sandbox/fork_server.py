@@ -37,7 +37,7 @@ class ForkServer:
     """Starts its process when it is first needed, and again if that has died. Threads may share it."""
 
     def __init__(self, compiler: GrammarCompiler, table: TokenTable) -> None:
-        self._model = (compiler, table)
+        self._trial_arguments = (compiler, table)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket
@@ -68,7 +68,7 @@ class ForkServer:
             )
         assert self._process.stdin
         with self._process.stdin as stdin:
-            pickle.dump(self._model, stdin)
+            pickle.dump(self._trial_arguments, stdin)
         if not self._control.recv(1):
             raise RuntimeError("the process that compiles grammars did not start")
 

@@ -23,10 +23,10 @@ class Reservation:
         self.size = 0
 
     def resize(self, size: int) -> None:
-        """A request must leave as much room as it takes. So when room is short, the largest are refused."""
+        """It grows only if another `size` bytes stay free. So when room is short, the largest are refused."""
         used_by_others = self._memory.used - self.size
         if size > max(self.size, SMALL_REQUEST_BYTES) and used_by_others + 2 * size > self._memory.limit:
-            problem = f"the server is holding its limit of large requests, {self._memory.limit:,} bytes"
+            problem = f"the server has no room now: large requests share {self._memory.limit:,} bytes"
             raise RequestError(problem, code="too_many_requests", status=429)
         self.record(size)
 

@@ -12,7 +12,7 @@ from streamsvc.server.transport.request_memory import Reservation
 
 
 class MeteredConnection(ServerConnection):
-    """A frame can't be refused before it is whole, so a connection that has no room for one is closed."""
+    """A partial message can't be answered with an error. If it outgrows the memory, the connection closes."""
 
     buffered: Reservation  # must be set before data arrives
     _deadline: asyncio.TimerHandle | None = None  # runs while a large message is unfinished
@@ -40,7 +40,7 @@ class MeteredConnection(ServerConnection):
             self.buffered.resize(partial_frame + earlier_fragments + unread_frames)
         except RequestError as error:
             self._fail(CloseCode.TRY_AGAIN_LATER, error.message)
-        if not self.buffered.size or self.recv_messages.paused:  # when paused, the wait is ours
+        if not self.buffered.size or self.recv_messages.paused:  # a paused client can't send
             self._stop_deadline()
         elif self._deadline is None:
             self._deadline = self.loop.call_later(limits.SENDING_SECONDS, self._fail_if_unfinished)

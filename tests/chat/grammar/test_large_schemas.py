@@ -2,10 +2,13 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from streamsvc import RequestError
 from tests.chat.grammar.test_constraints import (
+    SCHEMAS,
+    WORD,
     as_the_template_writes,
     closed,
     json_schema,
@@ -40,8 +43,28 @@ def test_the_most_optional_properties(family):
 
 @one_of_each_syntax
 def test_the_most_tools(family):
-    tools = [strict(closed(**{f"n{index}": INTEGER}), f"tool_{index}") for index in range(2048)]
-    assert allows_call(family, tools, "tool_2047", {"n2047": 1})
+    shared = {"path": WORD, "mode": {"enum": ["a", "b"]}, "tags": {"type": "array", "items": WORD}}
+    tools = [strict(closed(**shared, **{f"x{index}": INTEGER}), f"tool_{index}") for index in range(2048)]
+    arguments = {"mode": "b", "path": "/", "tags": ["c"], "x2047": 1}
+    if family.format != "gemma4":  # which sorts its keys
+        arguments = {"path": "/"} | arguments
+    assert allows_call(family, tools, "tool_2047", arguments)
+
+
+@only("tiny-qwen3", "tiny-harmony", "tiny-llama3")
+@pytest.mark.parametrize("name", ["none", "scalars", "optional", "nested", "unions", "references"])
+def test_a_call_to_one_of_many_tools_fits_its_schema(family, name):
+    others = [strict(closed(), f"other_{index}") for index in range(501)]
+    guided = Guided(family, tools=[strict(SCHEMAS[name]), *others], tool_choice="required", thinking_budget=0)
+    start = {
+        "qwen3": '⟦<tool_call>⟧\n{"name": "a',
+        "harmony": "⟦<|channel|>⟧commentary to=functions.a",
+        "llama3": '{"name": "a',
+    }[family.format]
+    for seed in range(3):
+        made, *_ = guided.random_reply(seed, start, closing_bias=0.9).tool_calls
+        assert (made.name, made.complete) == ("act", True)
+        jsonschema.validate(json.loads(made.arguments), SCHEMAS[name])
 
 
 @only("tiny-plain")

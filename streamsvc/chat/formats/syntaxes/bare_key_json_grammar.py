@@ -1,24 +1,17 @@
 """The grammar of the arguments that `bare_key_json` reads. Keys are sorted, as in Gemma 4's template."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from streamsvc.chat.formats.syntaxes.bare_key_json import QUOTE
 from streamsvc.chat.grammar.lark import EMPTY, MAX_REPEATS, LarkBuilder, Rule, Tool, Unenforceable
+from streamsvc.chat.grammar.members import MemberRule, members_rule
 from streamsvc.chat.grammar.raw_strings import NO_TERMINATOR, raw_string_rule
 from streamsvc.chat.grammar.schema_variants import Member, object_members, variants
 from streamsvc.protocol.request import Json
 
 _KEY_CHAR = r"""[^:={}\[\],"'\s]"""
 _BARE_KEY = f"{_KEY_CHAR}(({_KEY_CHAR}| ){{0,60}}{_KEY_CHAR})?"  # it may have spaces, but not at its ends
-
-
-class _MemberRun(NamedTuple):
-    """The rules for some consecutive members of an object. The first member that is written has no comma."""
-
-    after_brace: Rule  # one or more of them, when none was written before
-    after_member: Rule  # any of them, each with its comma
-    may_be_empty: bool
 
 
 def arguments_rule(lark: LarkBuilder, tool: Tool) -> Rule:
@@ -37,7 +30,10 @@ class _BareKeyRules:
             return self._lark.choice(map(self._variant_rule, variants(schema, self._tool.parameters)))
 
         # Each schema is defined once, so a schema that refers to itself becomes a recursive rule.
-        return self._lark.define_once(repr((self._tool.name, schema)), build)
+        # One with no references means the same in every tool.
+        text = repr(schema)
+        scope = self._tool.name if "$ref" in text else self._tool.strict
+        return self._lark.define_once(f"{scope!r} {text}", build)
 
     def _variant_rule(self, variant: Json) -> Rule:
         lark = self._lark
@@ -90,38 +86,11 @@ class _BareKeyRules:
         return tail
 
     def _members_rule(self, members: list[Member]) -> Rule:
-        """What stands between an object's braces."""
-        if not members:
-            return EMPTY
-        run = self._member_run(sorted(members, key=lambda member: (member.key or "").lower()))
-        return self._lark.optional(run.after_brace) if run.may_be_empty else run.after_brace
-
-    def _member_run(self, members: list[Member]) -> _MemberRun:
-        """It splits the members in halves, since llguidance's stack overflows on a long chain of rules."""
-        if len(members) == 1:
-            return self._single_member_run(members[0])
-        lark = self._lark
-        middle = len(members) // 2
-        first = self._member_run(members[:middle])
-        second = self._member_run(members[middle:])
-        after_brace = [lark.sequence(first.after_brace, second.after_member)]
-        if first.may_be_empty:
-            after_brace.append(second.after_brace)
-        return _MemberRun(
-            after_brace=lark.define(lark.choice(after_brace)),
-            after_member=lark.define(lark.sequence(first.after_member, second.after_member)),
-            may_be_empty=first.may_be_empty and second.may_be_empty,
-        )
-
-    def _single_member_run(self, member: Member) -> _MemberRun:
-        lark = self._lark
-        pair = lark.sequence(self._key_rule(member.key), ":", self.value_rule(member.schema))
-        if member.key is None:
-            more_pairs = lark.repeat(",", pair)
-            return _MemberRun(lark.sequence(pair, more_pairs), more_pairs, may_be_empty=True)
-        if member.required:
-            return _MemberRun(pair, lark.sequence(",", pair), may_be_empty=False)
-        return _MemberRun(pair, lark.optional(",", pair), may_be_empty=True)
+        rules = []
+        for member in sorted(members, key=lambda member: (member.key or "").lower()):
+            pair = self._lark.sequence(self._key_rule(member.key), ":", self.value_rule(member.schema))
+            rules.append(MemberRule(pair, member.required, repeats=member.key is None))
+        return members_rule(self._lark, rules, ",")
 
     def _key_rule(self, key: str | None) -> Rule:
         if key is None:

@@ -10,7 +10,8 @@ import re
 from json.encoder import encode_basestring
 
 from streamsvc.chat.formats.interface import PastCall
-from streamsvc.chat.grammar.lark import LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.lark import COLON, COMMA, LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.members import MemberRule, members_rule
 from streamsvc.chat.grammar.schema_types import allowed_types, declared_keys
 from streamsvc.chat.markers import Marker, Role
 from streamsvc.chat.parsing.call_builder import CallBuilder
@@ -96,10 +97,38 @@ def check_end(scanner: Scanner, call: CallBuilder) -> Reader[None]:
 
 
 def arguments_rule(lark: LarkBuilder, tool: Tool) -> Rule:
-    return lark.json(tool.parameters, tool.parameters, strict=tool.strict)
+    schema = tool.parameters
+    if not _is_built_from_shared_rules(tool):
+        return lark.json(schema, schema, strict=tool.strict)
+    required = set(schema.get("required", ()))
+    members = [
+        MemberRule(_pair_rule(lark, key, lark.json(value, value, strict=tool.strict)), key in required)
+        for key, value in schema["properties"].items()
+    ]
+    return lark.sequence("{", members_rule(lark, members, COMMA), "}")
+
+
+def _is_built_from_shared_rules(tool: Tool) -> bool:
+    """llguidance shares nothing between two schemas, and many tools have parameters of the same types."""
+    schema = tool.parameters
+    return (
+        tool.is_one_of_many
+        and schema.keys() - {"required"} == {"type", "properties", "additionalProperties"}
+        and schema["additionalProperties"] is False
+        and all(isinstance(value, dict) for value in schema["properties"].values())
+        and "$ref" not in repr(schema)
+    )
+
+
+def _pair_rule(lark: LarkBuilder, key: str, value: Rule | str) -> Rule:
+    return lark.sequence(f'"{escape(key)}"', COLON, value)
 
 
 def envelope_rule(lark: LarkBuilder, tool: Tool, arguments_key: str) -> Rule:
+    if tool.is_one_of_many:
+        name = _pair_rule(lark, "name", f'"{escape(tool.name)}"')
+        arguments = _pair_rule(lark, arguments_key, arguments_rule(lark, tool))
+        return lark.sequence("{", name, COMMA, arguments, "}")
     schema = {
         "type": "object",
         "properties": {"name": {"const": tool.name}, arguments_key: tool.parameters},

@@ -7,7 +7,7 @@ an array, a string can't open with `[`.
 
 from collections.abc import Callable
 
-from streamsvc.chat.grammar.lark import MAX_REPEATS, LarkBuilder, Rule, Tool
+from streamsvc.chat.grammar.lark import COMMA, MAX_REPEATS, LarkBuilder, Rule, Tool
 from streamsvc.chat.grammar.raw_strings import ValueSyntax, raw_string_rule
 from streamsvc.chat.grammar.schema_types import allowed_types
 from streamsvc.chat.grammar.schema_variants import Member, object_members, variants
@@ -18,7 +18,6 @@ ParameterRule = Callable[[str | Rule, Rule], Rule]
 
 _ANY_KEY = Rule(r"""/[^<>"\x00-\x1f\s][^<>"\x00-\x1f]{0,199}/""")
 _OPENERS = {"array": "[", "object": "{"}
-_COMMA = Rule("/, ?/")
 
 
 def arguments_rule(lark: LarkBuilder, tool: Tool, parameter_rule: ParameterRule, syntax: ValueSyntax) -> Rule:
@@ -94,7 +93,7 @@ class _ValueRules:
         lark = self._lark
         item = self._json(items)
         max_others = None if max_items is None else max_items - 1
-        others = lark.repeat(_COMMA, item, min_count=max(min_items - 1, 0), max_count=max_others)
+        others = lark.repeat(COMMA, item, min_count=max(min_items - 1, 0), max_count=max_others)
         inside = lark.sequence(item, others) if min_items else lark.optional(item, others)
         return lark.sequence("[", inside, "]")
 
