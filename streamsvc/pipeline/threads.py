@@ -21,7 +21,7 @@ _SMALL_SIZE = 2**16
 _MEDIUM_SIZE = 2**20
 
 
-class _ThreadPool:
+class _SizeClass:
     """Work waits here, and not in the executor's queue, where cancelled work would keep its memory."""
 
     def __init__(self, threads: int) -> None:
@@ -36,9 +36,9 @@ class _ThreadPool:
 
 class EncoderThreads:
     def __init__(self) -> None:
-        self._small = _ThreadPool(4)
-        self._medium = _ThreadPool(2)
-        self._large = _ThreadPool(1)
+        self._small = _SizeClass(4)
+        self._medium = _SizeClass(2)
+        self._large = _SizeClass(1)
 
     async def run(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
         """`size` comes from `approximate_size`."""

@@ -70,7 +70,7 @@ class _JobMasks:
         return mask
 
 
-class _Lane:
+class _JobQueue:
     """Jobs of one cost, in their order of arrival. Only the first `capacity` of them have a matcher."""
 
     def __init__(self, capacity: int, threads: int) -> None:
@@ -84,9 +84,9 @@ class Constraints:
     tokenizer: LLTokenizer  # must be set before a job is added
 
     def __init__(self, max_running: int) -> None:
-        self._ordinary = _Lane(capacity=2 * max_running, threads=_COMPILER_THREADS)
-        # This lane's threads also compute the masks of any job that proves slow.
-        self._costly = _Lane(capacity=_MAX_COSTLY_JOBS, threads=2 * _MAX_COSTLY_JOBS)
+        self._ordinary = _JobQueue(capacity=2 * max_running, threads=_COMPILER_THREADS)
+        # This queue's threads also compute the masks of any job that proves slow.
+        self._costly = _JobQueue(capacity=_MAX_COSTLY_JOBS, threads=2 * _MAX_COSTLY_JOBS)
         self._compiling: dict[int, _JobMasks] = {}
         self._compiled: dict[int, _JobMasks] = {}
 
@@ -96,15 +96,15 @@ class Constraints:
 
     def add(self, id: int, job: Job) -> None:
         assert job.constraint
-        lane = self._costly if job.constraint.is_costly else self._ordinary
-        lane.waiting[id] = _JobMasks(self.tokenizer, job)
+        queue = self._costly if job.constraint.is_costly else self._ordinary
+        queue.waiting[id] = _JobMasks(self.tokenizer, job)
 
     def remove(self, id: int) -> None:
         if id in self._costly.started:
             release_free_memory_soon()
-        for lane in (self._ordinary, self._costly):
-            lane.waiting.pop(id, None)
-            lane.started.discard(id)
+        for queue in (self._ordinary, self._costly):
+            queue.waiting.pop(id, None)
+            queue.started.discard(id)
         masks = self._compiling.pop(id, None) or self._compiled.pop(id, None)
         if masks and masks.in_thread:
             masks.in_thread.cancel()
@@ -139,8 +139,8 @@ class Constraints:
             if masks.is_slow:
                 masks.compute_in(self._costly.threads)
 
-    def _start_compiling(self, lane: _Lane) -> None:
-        for id in list(islice(lane.waiting, lane.capacity - len(lane.started))):
-            self._compiling[id] = lane.waiting.pop(id)
-            self._compiling[id].compute_in(lane.threads)
-            lane.started.add(id)
+    def _start_compiling(self, queue: _JobQueue) -> None:
+        for id in list(islice(queue.waiting, queue.capacity - len(queue.started))):
+            self._compiling[id] = queue.waiting.pop(id)
+            self._compiling[id].compute_in(queue.threads)
+            queue.started.add(id)
