@@ -41,9 +41,11 @@ class Server(NamedTuple):
         return pid
 
     def resident_bytes(self) -> int:
-        """The memory of the server and its children. Libraries that they share are counted for each."""
-        pages = sum(_resident_pages(pid) for pid in (self.pid, *self.children()))
-        return pages * os.sysconf("SC_PAGE_SIZE")
+        return sum(self.resident_bytes_by_process())
+
+    def resident_bytes_by_process(self) -> list[int]:
+        """The server's memory, and then its children's. Libraries that they share are counted for each."""
+        return [_resident_pages(pid) * os.sysconf("SC_PAGE_SIZE") for pid in (self.pid, *self.children())]
 
     async def resident_bytes_during(self, task: asyncio.Task[Any], interval: float) -> list[int]:
         """A sample every `interval` seconds, until the task ends."""

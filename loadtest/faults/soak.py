@@ -202,7 +202,7 @@ async def run(server: Server, seconds: float, seed: int) -> Findings:
     clients = _SoakClients(server, seed)
     capacity = await clients.measure_capacity()
     restarts_before = (await server.metrics())["engine_restarts_total"]
-    resident_before = server.resident_bytes()
+    resident_before = server.resident_bytes_by_process()
     await costly_requests.start_sandbox(server.address)  # it keeps a descriptor open from then on
     idle = await _settled_resources(server)
 
@@ -214,8 +214,7 @@ async def run(server: Server, seconds: float, seed: int) -> Findings:
     await loading
     afterwards = await _settled_resources(server, expected=idle)
     await asyncio.sleep(min(seconds / 10, _SETTLING_SECONDS))
-    resident_after = server.resident_bytes()
-    megabytes = [size // 10**6 for size in (resident_before, max(resident, default=0), resident_after)]
+    resident_after = server.resident_bytes_by_process()
 
     metrics = await server.metrics()
     findings = Findings(
@@ -224,12 +223,14 @@ async def run(server: Server, seconds: float, seed: int) -> Findings:
             **dict(sorted(clients.outcomes.items())),
             "preemptions": int(metrics["num_preemptions_total"]),
             "held afterwards": afterwards,
-            "resident MB before, at most and after": megabytes,
+            "resident MB of each process, before": [size // 10**6 for size in resident_before],
+            "resident MB of each process, after": [size // 10**6 for size in resident_after],
+            "resident MB in all, at most": max(resident, default=0) // 10**6,
         }
     )
     findings.check(not clients.faults, f"faulty streams: {dict(clients.faults)}")
     released_everything = afterwards == idle and afterwards["kv_cache_usage_perc"] == 0
     findings.check(released_everything, f"before the load it held {idle}")
     findings.check(metrics["engine_restarts_total"] == restarts_before, "the engine restarted")
-    findings.check(resident_after <= resident_before * _MAX_MEMORY_GROWTH, "memory grew")
+    findings.check(sum(resident_after) <= sum(resident_before) * _MAX_MEMORY_GROWTH, "memory grew")
     return findings
