@@ -11,8 +11,9 @@ from contextlib import suppress
 
 _RELEASE_DELAY_SECONDS = 2.0
 _LARGE_BLOCK_BYTES = 2**20
-_M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+_M_TRIM_THRESHOLD = -1  # these three are from malloc.h
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 _release_is_due = threading.Lock()  # held while a timer waits
 
@@ -29,6 +30,11 @@ def return_large_blocks_at_once() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
     mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
+
+
+def share_one_heap() -> None:
+    """Call this before threads start. Each would get a heap of its own, whose end can't be trimmed."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def release_free_memory_soon() -> None:

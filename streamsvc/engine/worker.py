@@ -32,7 +32,7 @@ from streamsvc.backends.local.messages import (
 from streamsvc.backends.matcher import grammar_tokenizer
 from streamsvc.engine.core import Engine
 from streamsvc.engine.startup import load_engine
-from streamsvc.heap import settle_after_loading
+from streamsvc.heap import release_free_memory_soon, settle_after_loading, share_one_heap
 from streamsvc.protocol.errors import LoadError
 
 
@@ -69,11 +69,16 @@ class _FrontEndConnection:
 
 def _serve(engine: Engine, front_end: _FrontEndConnection) -> None:
     """Send one message for each step. An idle engine sends empty ones, to show that it has not hung."""
+    has_worked = False  # since memory was last released
     while True:
         wait_seconds = 0 if engine.busy else HEARTBEAT_SECONDS
         while front_end.wait_for_command(wait_seconds):
             _run_command(front_end.receive(), engine, front_end)
+            has_worked = True
             wait_seconds = 0
+        if wait_seconds and has_worked:  # a whole heartbeat has passed with nothing to do
+            release_free_memory_soon()
+            has_worked = False
         outputs = engine.step() if engine.busy else {}
         front_end.send(StepOutputs(outputs, engine.scheduler.stats()))
 
@@ -100,6 +105,7 @@ def _exit_when_socket_closes(descriptor: int) -> None:
 
 
 def main(folder: str, options_json: str, descriptor: str) -> None:
+    share_one_heap()
     threading.Thread(target=_exit_when_socket_closes, args=[int(descriptor)], daemon=True).start()
     front_end = _FrontEndConnection(int(descriptor))
     options = msgspec.json.decode(options_json, type=EngineOptions)
