@@ -1,5 +1,9 @@
-"""A weight matrix, stored in the layout that a device's kernels read fastest."""
+"""Weight matrices, stored in the layout that a device's kernels read fastest.
 
+A matrix of floats is here. The quantised kinds are in `quantised.py` and `cpu/quantised_panels.py`.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -33,15 +37,58 @@ class Layout(Enum):
         return panels, even_columns // lane_columns, PANEL_ROWS, lane_columns
 
 
+class Matrix(ABC):
+    @property
+    @abstractmethod
+    def rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def columns(self) -> int: ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The weights as `[rows, columns]` floats. It may be a copy."""
+
+    def select(self, rows: Tensor) -> Tensor:
+        """`dense()[rows]`."""
+        return self.dense().index_select(0, rows)
+
+
 @dataclass(frozen=True, eq=False)
-class Matrix:
+class StackedMatrix(Matrix):
+    """Matrices one above the other that can't be stored as one, since they are quantised differently."""
+
+    parts: tuple[Matrix, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def columns(self) -> int:
+        return self.parts[0].columns
+
+    def dense(self) -> Tensor:
+        return torch.cat([part.dense().float() for part in self.parts])
+
+
+@dataclass(frozen=True, eq=False)
+class FloatMatrix(Matrix):
     layout: Layout
     codes: Tensor  # the stored numbers, in `layout.codes_shape`
-    rows: int
-    columns: int
+    shape: tuple[int, int]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[1]
 
     @classmethod
-    def pack(cls, weights: Tensor, layout: Layout, codes: Tensor | None = None) -> "Matrix":
+    def pack(cls, weights: Tensor, layout: Layout, codes: Tensor | None = None) -> "FloatMatrix":
         """Store `[rows, columns]` in a layout. `codes`, if given, is the memory to use, and sets the type."""
         rows, columns = weights.shape
         if codes is None:
@@ -50,10 +97,9 @@ class Matrix:
             codes.copy_(weights)
         else:
             _fill_panels(codes, weights)
-        return cls(layout, codes, rows, columns)
+        return cls(layout, codes, (rows, columns))
 
     def dense(self) -> Tensor:
-        """The weights as `[rows, columns]`. For any layout but ROWS this is a copy."""
         if self.layout is Layout.ROWS:
             return self.codes
         padded = self.codes.transpose(1, 2).reshape(len(self.codes) * PANEL_ROWS, -1)

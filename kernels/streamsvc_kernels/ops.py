@@ -10,6 +10,7 @@ can only pass such a value on to another operation, so one forward pass serves e
 
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from streamsvc_kernels.matrix import Matrix
@@ -67,8 +68,8 @@ class SamplingState(NamedTuple):
 
 
 class Ops(Protocol[Rows]):
-    def embed(self, tokens: Rows, table: Matrix) -> Rows:
-        """The row of `table` for each token."""
+    def embed(self, tokens: Rows, table: Matrix, dtype: torch.dtype) -> Rows:
+        """The row of `table` for each token. `dtype` is the model's, which a quantised table doesn't tell."""
 
     def linear(self, x: Rows, weight: Matrix, bias: Tensor | None) -> Rows:
         """`x @ weight.T + bias`."""

@@ -9,12 +9,12 @@ from streamsvc_kernels.matrix import Matrix
 from streamsvc_kernels.ops import KVCache, SamplingState, Sequences
 
 
-def embed(tokens: Tensor, table: Matrix) -> Tensor:
-    return table.dense().index_select(0, tokens)
+def embed(tokens: Tensor, table: Matrix, dtype: torch.dtype) -> Tensor:
+    return table.select(tokens).to(dtype)
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight.dense(), bias)
+    return F.linear(x, weight.dense().to(x.dtype), bias)
 
 
 def select_rows(x: Tensor, indices: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from streamsvc_kernels.constants import BAND_PANELS, BAND_ROWS, PAGE_SIZE
 from streamsvc_kernels.cpu.graph import Argument, Buffer, Graph, Stage
 from streamsvc_kernels.cpu.kernel_cache import CompileListener
 from streamsvc_kernels.cpu.target import CpuTarget, host_target
-from streamsvc_kernels.matrix import Layout, Matrix
+from streamsvc_kernels.matrix import FloatMatrix, Layout, Matrix
 from streamsvc_kernels.ops import KVCache, SamplingState, Sequences
 
 _ATTENTION_TILES = 2  # tiles of queries in a task. They share each read of the cache.
@@ -32,7 +32,7 @@ class Recorder:
         """The graph of all that was recorded. Give its outputs their `memory` first."""
         return Graph(self._stages, self._target, self._threads, listener)
 
-    def embed(self, tokens: Buffer, table: Matrix) -> Buffer:
+    def embed(self, tokens: Buffer, table: Matrix, dtype: torch.dtype) -> Buffer:
         out = Buffer(tokens.count, table.columns, torch.float32)
         self._add_for_each_row("linear.embed", out, tokens, _panels(table), table.columns)
         return out
@@ -41,7 +41,7 @@ class Recorder:
         out = Buffer(x.count, weight.rows, torch.float32)
         sums = self._scratch("sums", (self._target.tile_rows, BAND_ROWS))
         arguments = out, x, _panels(weight), _floats(bias, 0), weight.rows, sums
-        bands = len(weight.codes) // BAND_PANELS
+        bands = len(_panels(weight)) // BAND_PANELS
         self._stages.append(Stage("linear.linear", arguments, x.count, self._target.tile_rows, bands))
         return out
 
@@ -137,8 +137,7 @@ class Recorder:
 
 def _panels(matrix: Matrix) -> Tensor:
     """`[panels, elements of a panel]`."""
-    if matrix.layout is not Layout.PANELS:
-        raise ValueError(f"the CPU has no kernel for a matrix in the layout {matrix.layout.name}")
+    assert isinstance(matrix, FloatMatrix) and matrix.layout is Layout.PANELS
     return matrix.codes.flatten(1)
 
 

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from streamsvc.protocol.errors import LoadError
 from streamsvc.protocol.text import load_json
+from streamsvc_kernels.quantised import QuantisedRows
 
 _INDEX = "model.safetensors.index.json"
+
+StoredTensor = Tensor | QuantisedRows  # only a matrix may be quantised
 
 
 class Checkpoint(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         """Raises `LoadError` if the tensor is absent or has another shape."""
 
 

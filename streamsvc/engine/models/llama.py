@@ -82,7 +82,7 @@ class Llama(Model):
         self._final_norm = self._read_norm(weights, "model.norm")
 
     def forward(self, ops: Ops[Rows], batch: Batch[Rows], caches: list[KVCache]) -> Rows:
-        residual = ops.embed(batch.tokens, self.embedding)  # [T, hidden]
+        residual = ops.embed(batch.tokens, self.embedding, self.dtype)  # [T, hidden]
         update = None  # the last block's output, which the next norm adds to the residual
         sequences = batch.sequences
         for layer, cache in zip(self._layers, caches, strict=True):

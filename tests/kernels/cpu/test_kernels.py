@@ -13,7 +13,7 @@ from streamsvc_kernels.cpu import recorder
 from streamsvc_kernels.cpu.calling import Signature
 from streamsvc_kernels.cpu.kernel_cache import compile_kernels
 from streamsvc_kernels.cpu.target import CpuTarget, host_target
-from streamsvc_kernels.matrix import Layout, Matrix
+from streamsvc_kernels.matrix import FloatMatrix, Layout
 from streamsvc_kernels.ops import KVCache, Sequences
 from tests.engine.checkpoints import engine_over, load_runner, run_jobs, write_checkpoint
 from tests.kernels.cpu.recorded import RecordedOps
@@ -48,10 +48,10 @@ def activations(dtype, target, *shape):
 @pytest.mark.parametrize("shape", [(1, 1), (13, 72), (48, 31), (1000, 30)])
 def test_panels_hold_the_same_weights(dtype, shape):
     weights = torch.randn(shape).to(dtype)
-    matrix = Matrix.pack(weights, Layout.PANELS)
+    matrix = FloatMatrix.pack(weights, Layout.PANELS)
     tokens = torch.arange(len(weights)).int()
     assert torch.equal(matrix.dense(), weights)
-    assert torch.equal(RecordedOps().embed(tokens, matrix), weights.float())
+    assert torch.equal(RecordedOps().embed(tokens, matrix, dtype), weights.float())
 
 
 @every_variant
@@ -61,7 +61,7 @@ def test_linear_is_right_and_a_row_does_not_depend_on_its_batch(dtype, target, o
     x = activations(dtype, target, 70, inputs)
     weight = torch.randn(outputs, inputs).to(dtype)
     bias = torch.randn(outputs).to(dtype)
-    matrix = Matrix.pack(weight, Layout.PANELS)
+    matrix = FloatMatrix.pack(weight, Layout.PANELS)
     cpu = RecordedOps(dtype, target)
     whole = cpu.linear(x, matrix, bias)
     expected = F.linear(x.double(), weight.double(), bias.double()).float()
@@ -72,7 +72,7 @@ def test_linear_is_right_and_a_row_does_not_depend_on_its_batch(dtype, target, o
 
 def as_panels(keys):
     """Each page of one head's keys, in the order that the CPU stores it in."""
-    pages = [Matrix.pack(page, Layout.PANELS).codes[0] for page in keys.flatten(0, 1)]
+    pages = [FloatMatrix.pack(page, Layout.PANELS).codes[0] for page in keys.flatten(0, 1)]
     return torch.stack(pages).view(keys.shape)
 
 
