@@ -1,4 +1,4 @@
-"""`python -m streamsvc.engine.preflight FOLDER OPTIONS_JSON` prints why a model can't run, if it can't.
+"""`python -m streamsvc.engine.preflight MODEL_PATH OPTIONS_JSON` prints why a model can't run, if it can't.
 
 The front end runs it before it downloads gigabytes of weights. It is a process of its own because it
 needs torch, which the front end never imports.
@@ -14,8 +14,8 @@ from streamsvc.engine.startup import check_runnable
 from streamsvc.protocol.errors import LoadError
 
 if __name__ == "__main__":
-    folder, options = sys.argv[1:]
+    path, options = sys.argv[1:]
     try:
-        check_runnable(Path(folder), msgspec.json.decode(options, type=EngineOptions))
+        check_runnable(Path(path), msgspec.json.decode(options, type=EngineOptions))
     except LoadError as error:
         print(error)

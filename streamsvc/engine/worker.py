@@ -1,4 +1,4 @@
-"""The engine's process: `python -m streamsvc.engine.worker FOLDER OPTIONS_JSON SOCKET_FD`.
+"""The engine's process: `python -m streamsvc.engine.worker MODEL_PATH OPTIONS_JSON SOCKET_FD`.
 
 `backends/local/process.py` starts it. It loads the model, and then alternates between reading commands and
 running a step. It exits when its socket closes, so it can't outlive the front end.
@@ -104,14 +104,14 @@ def _exit_when_socket_closes(descriptor: int) -> None:
     os._exit(0)
 
 
-def main(folder: str, options_json: str, descriptor: str) -> None:
+def main(path: str, options_json: str, descriptor: str) -> None:
     share_one_heap()
     threading.Thread(target=_exit_when_socket_closes, args=[int(descriptor)], daemon=True).start()
     front_end = _FrontEndConnection(int(descriptor))
     options = msgspec.json.decode(options_json, type=EngineOptions)
     with suppress(ConnectionError), torch.inference_mode():
         try:
-            engine = load_engine(Path(folder), options, report=front_end.send)
+            engine = load_engine(Path(path), options, report=front_end.send)
             _serve(engine, front_end)
         except (LoadError, torch.OutOfMemoryError) as error:
             front_end.send(Failed(str(error)))

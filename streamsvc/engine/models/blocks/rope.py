@@ -1,11 +1,11 @@
 """Rotary position embeddings, with linear, Llama 3 and YaRN scaling: their config keys, and their table."""
 
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 from torch import Tensor
 
 from streamsvc.engine.models.config import Count, ModelConfig, NeedsFallback
@@ -32,6 +32,8 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    # One for each pair of a head. It is how a GGUF file states Llama 3's scaling.
+    frequency_divisors: tuple[Annotated[float, Meta(gt=0)], ...] | None = None
 
 
 class RopeModelConfig(ModelConfig, frozen=True, kw_only=True):
@@ -87,6 +89,8 @@ def rotation_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
     slowed = _slowed_share(rope, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rope.factor * slowed
+    if rope.frequency_divisors:
+        frequencies /= torch.tensor(rope.frequency_divisors)
     table = torch.outer(torch.arange(positions).float(), frequencies.repeat(2))
     table[:, : head_size // 2].cos_()
     table[:, head_size // 2 :].sin_()

@@ -1,0 +1,103 @@
+"""Derives the contents of a config.json from a GGUF's metadata and its table of tensors.
+
+As with a config.json, every key of the architecture is accounted for, since any other might change what the
+model computes.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from streamsvc.engine.loading.config_file import USE_UPSTREAM
+from streamsvc.engine.loading.gguf_architectures import architecture_of
+from streamsvc.engine.loading.gguf_tensors import FLOAT_TYPES, is_in_file, read_tensor, stored_size
+from streamsvc.gguf.parts import GgufModel
+from streamsvc.protocol.errors import LoadError
+
+ROPE_DIVISORS = "rope_freqs.weight"  # the only trace of Llama 3.1's RoPE scaling
+
+_EMBEDDING = "token_embd.weight"
+_REQUIRED_KEYS = ("block_count", "context_length", "embedding_length", "attention.head_count")
+_IGNORED_KEYS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
+_ROPE_KEYS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scale_linear": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+_DEFAULT_ROPE_THETA = 10000.0
+
+
+def read_gguf_config(model: GgufModel, device: torch.device) -> dict[str, Any]:
+    header = model.header
+    architecture = architecture_of(header)
+    prefix = f"{header.require('general.architecture', str)}."
+    for key in _REQUIRED_KEYS:
+        if header.require(prefix + key, int) <= 0:
+            raise LoadError(f"the key {prefix}{key} in {header.file} is not positive")
+    if _EMBEDDING not in model.tensors:
+        raise LoadError(f"{header.file} lacks the tensor {_EMBEDDING}")
+
+    own = {
+        key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)
+    }
+    head_size = own.get("attention.key_length", own["embedding_length"] // own["attention.head_count"])
+    only_values = {
+        "attention.value_length": head_size,
+        "rope.dimension_count": head_size,
+        "attention.causal": True,
+    }
+    known_keys = {*architecture.config_keys, *_ROPE_KEYS, *_IGNORED_KEYS}
+    for key, value in own.items():
+        if key not in known_keys and value != only_values.get(key, 0):  # 0 is how a file says "not set"
+            problem = f"streamsvc doesn't implement the key {prefix}{key} = {value} in {header.file}"
+            raise LoadError(f"{problem}. {USE_UPSTREAM}")
+
+    config = {
+        "model_type": architecture.model_type,
+        "dtype": _dtype_name(model, device),
+        "vocab_size": model.tensors[_EMBEDDING].shape[0],
+        "head_dim": head_size,
+        "num_key_value_heads": own["attention.head_count"],
+        "tie_word_embeddings": "output.weight" not in model.tensors,
+        "attention_bias": "blk.0.attn_output.bias" in model.tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in model.tensors,
+        "rope_parameters": _rope_parameters(model, own, head_size),
+    }
+    return config | {name: own[key] for key, name in architecture.config_keys.items() if key in own}
+
+
+def _dtype_name(model: GgufModel, device: torch.device) -> str:
+    """The type of most of the weights. If they are quantised, this is only the KV cache's type."""
+    bytes_by_type: Counter[int] = Counter()
+    for entry in model.tensors.values():
+        bytes_by_type[entry.type_id] += stored_size(entry)
+    if bytes_by_type.keys() - FLOAT_TYPES.keys():
+        return "bfloat16" if device.type == "cuda" else "float16"
+    ((commonest, _),) = bytes_by_type.most_common(1)
+    return str(FLOAT_TYPES[commonest]).removeprefix("torch.")
+
+
+def _rope_parameters(model: GgufModel, own: dict[str, Any], head_size: int) -> dict[str, Any]:
+    rope = {"rope_theta": _DEFAULT_ROPE_THETA} | {
+        name: own[key] for key, name in _ROPE_KEYS.items() if own.get(key)
+    }
+    rope.setdefault("rope_type", "linear" if "factor" in rope else "none")
+    if rope["rope_type"] == "none":
+        rope["rope_type"] = "default"
+
+    entry = model.tensors.get(ROPE_DIVISORS)
+    if entry is None:
+        return rope
+    if [2 * size for size in entry.shape] != [head_size]:
+        raise LoadError(f"{ROPE_DIVISORS} in {entry.file} doesn't have a number for each pair of a head")
+    if is_in_file(entry):  # before a download, only the headers are at hand
+        divisors = read_tensor(entry)
+        assert isinstance(divisors, torch.Tensor)  # a vector is never quantised
+        rope["frequency_divisors"] = divisors.tolist()
+    return rope
