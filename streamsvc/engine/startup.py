@@ -18,6 +18,7 @@ from streamsvc.engine.loading.device import DTYPES, check_weights_fit, pick_devi
 from streamsvc.engine.loading.gguf_checkpoint import GgufCheckpoint, gguf_bytes
 from streamsvc.engine.loading.gguf_config import read_gguf_config
 from streamsvc.engine.loading.progress import CompileProgress, LoadingBar, Report, loading_label
+from streamsvc.engine.loading.quantised_safetensors import QuantisedCheckpoint
 from streamsvc.engine.loading.weights import WeightReader
 from streamsvc.engine.models import build_model, parse_config
 from streamsvc.engine.models.config import ModelConfig, NeedsFallback
@@ -112,21 +113,25 @@ def _loaded_bytes(source: _Source, config: ModelConfig, dtype: torch.dtype) -> i
     """An estimate of the memory that the weights will take."""
     if isinstance(source, GgufModel):
         return gguf_bytes(source, dtype)
+    if config.quantization_config:
+        return stored_bytes(source)
     stored_dtype = DTYPES.get(config.stored_dtype, dtype)
     return stored_bytes(source) * dtype.itemsize // stored_dtype.itemsize
 
 
-def _open_checkpoint(source: _Source) -> tuple[Checkpoint, int]:
+def _open_checkpoint(source: _Source, config: ModelConfig) -> tuple[Checkpoint, int]:
     """The checkpoint, and the bytes that will be read from it."""
     if isinstance(source, GgufModel):
         return GgufCheckpoint(source), gguf_bytes(source)
+    if scheme := config.quantisation_scheme():
+        return QuantisedCheckpoint(source, scheme), stored_bytes(source)
     return SafetensorsCheckpoint(source), stored_bytes(source)
 
 
 def _load_model(
     source: _Source, config: ModelConfig, options: EngineOptions, device: torch.device, report: Report
 ) -> Model:
-    checkpoint, total_bytes = _open_checkpoint(source)
+    checkpoint, total_bytes = _open_checkpoint(source, config)
     dtype = pick_dtype(options, config.stored_dtype, device)
     bar = LoadingBar(report, loading_label(device, dtype), total_bytes)
     weights = WeightReader(checkpoint, dtype, device, _DEFAULTS[device.type].layout, bar.update)

@@ -45,13 +45,17 @@ class SafetensorsCheckpoint:
         self.names = {name for name in self._file_of if not name.endswith("rotary_emb.inv_freq")}
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self.read_any_shape(name)
+        if tensor.shape != shape:
+            raise LoadError(f"{name} has the shape {list(tensor.shape)}; the config implies {list(shape)}")
+        return tensor
+
+    def read_any_shape(self, name: str) -> Tensor:
         if name not in self._file_of:
             raise LoadError(f"the checkpoint lacks the tensor {name}")
         # The file is mapped anew for each tensor. Kept open, all that was read of it would stay resident.
         with _opened(self._file_of[name]) as tensors:
             tensor: Tensor = tensors.get_tensor(name)
-        if tensor.shape != shape:
-            raise LoadError(f"{name} has the shape {list(tensor.shape)}; the config implies {list(shape)}")
         return tensor
 
 

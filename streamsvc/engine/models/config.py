@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from streamsvc.engine.loading.quantised_safetensors import Scheme, UnsupportedScheme, parse_scheme
 from streamsvc.protocol.errors import LoadError
 
 Count = Annotated[int, Meta(gt=0)]
@@ -47,6 +48,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     max_position_embeddings: Count
     dtype: str | None = None
     torch_dtype: str | None = None
+    quantization_config: Any = None
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> Self:
@@ -61,15 +63,23 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             config = msgspec.convert(raw, cls)
         except msgspec.ValidationError as error:
             raise LoadError(f"can't use the model's config.json: {error}") from None
+        config.quantisation_scheme()
         config.check()
         return config
 
     def check(self) -> None:
         """Raise `LoadError` if the fields contradict each other, or `NeedsFallback`."""
 
+    def quantisation_scheme(self) -> Scheme | None:
+        """How the safetensors were quantised, if they were. Raises `NeedsFallback`."""
+        try:
+            return parse_scheme(self.quantization_config) if self.quantization_config else None
+        except UnsupportedScheme as reason:
+            raise NeedsFallback(str(reason)) from None
+
     @property
     def stored_dtype(self) -> str:
-        return self.dtype or self.torch_dtype or "float32"
+        return self.dtype or self.torch_dtype or ("bfloat16" if self.quantization_config else "float32")
 
     @property
     def max_positions(self) -> int:

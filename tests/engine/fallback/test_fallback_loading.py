@@ -111,7 +111,7 @@ def test_a_config_does_not_choose_the_kernels(tmp_path):
 @pytest.mark.parametrize(("method", "reason"), [("awq", "gptqmodel"), ("novel", "doesn't know the method")])
 def test_a_quantisation_that_cannot_run_points_to_upstream(tmp_path, method, reason):
     write_checkpoint(tmp_path, "qwen3")
-    change_config(tmp_path, quantization_config={"quant_method": method, "bits": 4})
+    change_config(tmp_path, quantization_config={"quant_method": method, "bits": 4, "version": "gemv"})
     with pytest.raises(LoadError, match=f"quantised with {method}.*{reason}.*--upstream"):
         load(tmp_path)
 
