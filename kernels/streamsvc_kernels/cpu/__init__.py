@@ -11,5 +11,7 @@ cost a small model a tenth of its speed.
     compiler.py      the process that compiles, which alone imports Numba
     compiled/        the kernels' source
     calling.py       what the kernels and their callers agree on
+    quantised_panels.py, block_layout.py
+                     how a quantised matrix is stored
     target.py        the processor that they are compiled for
 """

@@ -7,6 +7,8 @@ one for each dimension.
 
 from typing import NamedTuple
 
+from streamsvc_kernels.encoding import Encoding
+
 ENTRY_SYMBOL = "streamsvc_kernel"
 
 
@@ -15,6 +17,7 @@ class Signature(NamedTuple):
 
     function: str  # "module.function", within `compiled/`
     argument_types: tuple[tuple[str, int], ...]  # NumPy's name for the type, and the number of dimensions
+    encoding: Encoding | None = None  # if given, `function` takes it and returns the kernel
 
 
 class Task(NamedTuple):

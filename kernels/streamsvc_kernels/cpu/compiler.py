@@ -19,11 +19,14 @@ from numba.extending import intrinsic
 from streamsvc_kernels.cpu import compiled
 from streamsvc_kernels.cpu.calling import ENTRY_SYMBOL, Signature, Task
 from streamsvc_kernels.cpu.compiled.scalars import INT64, JIT_OPTIONS, TARGET
+from streamsvc_kernels.encoding import Encoding
 
 
 def compile_kernel(signature: Signature) -> bytes:
     module_name, _, function_name = signature.function.partition(".")
     kernel = getattr(import_module(f"{compiled.__name__}.{module_name}"), function_name)
+    if signature.encoding:
+        kernel = kernel(Encoding(*signature.encoding))  # JSON made it a list
     read_arguments = _argument_reader([_numba_type(*kind) for kind in signature.argument_types])
 
     @numba.cfunc("void(int64, int64, int64, CPointer(int64))", **JIT_OPTIONS)

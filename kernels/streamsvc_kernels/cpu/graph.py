@@ -20,6 +20,7 @@ from streamsvc_kernels.cpu.calling import Signature
 from streamsvc_kernels.cpu.kernel_cache import CompileListener, load_kernels
 from streamsvc_kernels.cpu.target import CpuTarget
 from streamsvc_kernels.cpu.threads import EXECUTOR, shared_pool
+from streamsvc_kernels.encoding import Encoding
 
 Array = NDArray[Any]
 
@@ -71,6 +72,7 @@ class Stage:
     count: RowCount
     rows_per_group: int = 1
     tasks_per_group: int = 1
+    encoding: Encoding | None = None  # of the quantised matrix that the kernel is for
 
 
 class Graph:
@@ -149,7 +151,9 @@ def _values(stage: Stage) -> Iterator[Array | int | float]:
 
 def _signature(stage: Stage) -> Signature:
     arrays = map(np.asarray, _values(stage))  # a number becomes an int64 or a float64 of no dimensions
-    return Signature(stage.function, tuple((array.dtype.name, array.ndim) for array in arrays))
+    return Signature(
+        stage.function, tuple((array.dtype.name, array.ndim) for array in arrays), stage.encoding
+    )
 
 
 def _argument_words(stage: Stage) -> Iterator[int]:

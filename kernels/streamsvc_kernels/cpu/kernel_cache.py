@@ -24,7 +24,15 @@ from streamsvc_kernels.cpu.calling import ENTRY_SYMBOL, Signature
 from streamsvc_kernels.cpu.target import ENVIRONMENT_VARIABLE, CpuTarget
 
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = ("constants.py", "cpu/calling.py", "cpu/compiler.py", "cpu/target.py", "cpu/compiled/*.py")
+_SOURCES = (
+    "constants.py",
+    "encoding.py",
+    "cpu/block_layout.py",
+    "cpu/calling.py",
+    "cpu/compiler.py",
+    "cpu/target.py",
+    "cpu/compiled/*.py",
+)
 _CHECKSUM_BYTES = 32  # a file is the SHA-256 of the object code, and then the code
 _MAX_COMPILERS = 4  # each takes about 300 MB
 

@@ -1,7 +1,8 @@
 """`ops.Ops` for the CPU. An operation computes nothing here: it adds a stage to a graph.
 
 Activations are float32, whatever the weights are. But if the CPU has bfloat16 instructions and the weights
-are bfloat16, the inputs of matrix products are bfloat16 too.
+are bfloat16, the inputs of matrix products are bfloat16 too. A product with a quantised matrix rounds its
+inputs to int8 first.
 """
 
 from functools import cache
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor
 
 from streamsvc_kernels.constants import BAND_PANELS, BAND_ROWS, PAGE_SIZE
+from streamsvc_kernels.cpu.block_layout import InputLayout
 from streamsvc_kernels.cpu.graph import Argument, Buffer, Graph, Stage
 from streamsvc_kernels.cpu.kernel_cache import CompileListener
+from streamsvc_kernels.cpu.quantised_panels import QuantisedPanels
 from streamsvc_kernels.cpu.target import CpuTarget, host_target
-from streamsvc_kernels.matrix import FloatMatrix, Layout, Matrix
+from streamsvc_kernels.encoding import RUN, Encoding
+from streamsvc_kernels.matrix import FloatMatrix, Layout, Matrix, StackedMatrix
 from streamsvc_kernels.ops import KVCache, SamplingState, Sequences
 
 _ATTENTION_TILES = 2  # tiles of queries in a task. They share each read of the cache.
@@ -34,15 +38,31 @@ class Recorder:
 
     def embed(self, tokens: Buffer, table: Matrix, dtype: torch.dtype) -> Buffer:
         out = Buffer(tokens.count, table.columns, torch.float32)
-        self._add_for_each_row("linear.embed", out, tokens, _panels(table), table.columns)
+        if isinstance(table, QuantisedPanels):
+            assert table.input_order is None
+            self._add_for_each_row(
+                "quantised_linear.embed", out, tokens, table.panels, encoding=table.encoding
+            )
+        else:
+            self._add_for_each_row("linear.embed", out, tokens, _panels(table), table.columns)
         return out
 
     def linear(self, x: Buffer, weight: Matrix, bias: Tensor | None) -> Buffer:
         out = Buffer(x.count, weight.rows, torch.float32)
-        sums = self._scratch("sums", (self._target.tile_rows, BAND_ROWS))
-        arguments = out, x, _panels(weight), _floats(bias, 0), weight.rows, sums
-        bands = len(_panels(weight)) // BAND_PANELS
-        self._stages.append(Stage("linear.linear", arguments, x.count, self._target.tile_rows, bands))
+        tile_rows = self._target.tile_rows
+        sums = self._scratch("sums", (tile_rows, BAND_ROWS))
+        first = 0
+        for part in weight.parts if isinstance(weight, StackedMatrix) else [weight]:
+            if isinstance(part, QuantisedPanels):
+                function, encoding = "quantised_linear.linear", part.encoding
+                inputs, panels = self._inputs_for(part, x), part.panels
+            else:
+                function, encoding = "linear.linear", None
+                inputs, panels = x, _panels(part)
+            arguments = out, inputs, panels, _floats(bias, 0), first, first + part.rows, sums
+            bands = len(panels) // BAND_PANELS
+            self._stages.append(Stage(function, arguments, x.count, tile_rows, bands, encoding))
+            first += part.rows
         return out
 
     def select_rows(self, x: Buffer, indices: Buffer) -> Buffer:
@@ -127,8 +147,24 @@ class Recorder:
         self._add_for_each_row("sampling.sample", tokens, logits, request_indices, positions, *state, scratch)
         return tokens
 
-    def _add_for_each_row(self, function: str, out: Buffer, *inputs: Argument) -> None:
-        self._stages.append(Stage(function, (out, *inputs), out.count))
+    def _inputs_for(self, weight: QuantisedPanels, x: Buffer) -> Buffer:
+        """`x` in the matrix's column order, and rounded to int8 unless the weights are 8-bit floats."""
+        takes_floats = weight.encoding.levels == "e4m3"
+        if weight.input_order is not None or (takes_floats and x.dtype != torch.float32):
+            order = torch.arange(x.width).int() if weight.input_order is None else weight.input_order
+            floats = Buffer(x.count, x.width, torch.float32)
+            self._add_for_each_row("rowwise.select_columns", floats, x, order)
+            x = floats
+        if takes_floats:
+            return x
+        rounded = Buffer(x.count, x.width // RUN * InputLayout.of(weight.encoding).words, torch.int32)
+        self._add_for_each_row("int8_inputs.round_inputs", rounded, x, x.width, encoding=weight.encoding)
+        return rounded
+
+    def _add_for_each_row(
+        self, function: str, out: Buffer, *inputs: Argument, encoding: Encoding | None = None
+    ) -> None:
+        self._stages.append(Stage(function, (out, *inputs), out.count, encoding=encoding))
 
     def _new_scratch(self, _name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         """Memory of this shape for each thread."""

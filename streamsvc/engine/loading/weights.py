@@ -12,6 +12,7 @@ from torch import Tensor
 
 from streamsvc.engine.loading.checkpoint import Checkpoint, StoredTensor
 from streamsvc.protocol.errors import LoadError
+from streamsvc_kernels.cpu.quantised_panels import QuantisedPanels
 from streamsvc_kernels.matrix import FloatMatrix, Layout, Matrix, StackedMatrix
 from streamsvc_kernels.quantised import QuantisedRows
 
@@ -79,7 +80,11 @@ class WeightReader:
 
     def _pack(self, weights: StoredTensor) -> Matrix:
         if isinstance(weights, QuantisedRows):
-            return weights.to(self.device)
+            if self._layout is Layout.ROWS:
+                return weights.to(self.device)
+            return QuantisedPanels.pack(
+                weights, self._allocate(QuantisedPanels.panels_shape(weights), torch.uint8)
+            )
         shape = self._layout.codes_shape(len(weights), weights.shape[1], self.dtype)
         return FloatMatrix.pack(weights, self._layout, self._allocate(shape, self.dtype))
 

@@ -150,7 +150,7 @@ def test_the_number_of_threads_changes_no_bit(threads, tmp_path, monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an x86 processor")
 def test_the_bfloat16_product_compiles_where_there_is_one():
     target = CpuTarget.of("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512bf16,+fma")
-    arrays = ("float32", 2), ("uint16", 2), ("uint16", 2), ("float32", 1), ("int64", 0), ("float32", 3)
+    arrays = ("float32", 2), ("uint16", 2), ("uint16", 2), ("float32", 1), *[("int64", 0)] * 2, ("float32", 3)
     ((_, code),) = compile_kernels([Signature("linear.linear", arrays)], target)
     # vdpbf16ps is an EVEX prefix (0x62, and three bytes that name the map 0F38 and the prefix F3), then 0x52.
     instructions = re.findall(rb"(?=\x62(.)(.).\x52)", code, re.DOTALL)

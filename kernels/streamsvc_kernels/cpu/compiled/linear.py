@@ -19,43 +19,56 @@ _STREAMING_DISTANCE = 4 * PAIR_ELEMENTS
 
 @jit
 def linear(
-    task: Task, out: Array, x: Array, panels: Array, bias: Array, outputs: int, scratch: Array
+    task: Task, out: Array, x: Array, panels: Array, bias: Array, first: int, end: int, scratch: Array
 ) -> None:
-    """A task multiplies a tile of tokens by a band of weights. `bias` is empty if there is none.
+    """A task multiplies a tile of tokens by a band of weights.
+
+    The matrix gives the outputs from `first` to `end`. `bias` is for all outputs, and is empty if there is none.
 
     Consecutive tasks share a band, so it comes from memory once and then from the cache. A band has one
     panel from each third of the matrix. So a thread that goes from band to band reads three unbroken
     streams, and memory serves three faster than one.
     """
-    tiles = -(-task.rows // TILE_ROWS)
-    band, tile = divmod(task.number, tiles)
-    first_token = tile * task.rows // tiles  # tiles are as even as can be, since small ones are slow
-    tokens = (tile + 1) * task.rows // tiles - first_token
-
+    band, tile, first_token, tokens = locate(task)
     bands = len(panels) // BAND_PANELS
     panel_size = panels.shape[1]
     starts = (band * panel_size, (bands + band) * panel_size, (2 * bands + band) * panel_size)
-    distance, stride = _prefetch_plan(task.rows, tile, tiles, panel_size)
+    distance, stride = _prefetch_plan(task.rows, tile, panel_size)
     prefetched = (starts[0] + distance, starts[1] + distance, starts[2] + distance)
     sums = scratch[task.thread]
     multiply_band(sums, 0, x[first_token:], tokens, panels, starts, prefetched, stride)
+    write_band(out[first_token:], tokens, sums, band, bands, bias, first, end)
 
+
+@inlined
+def locate(task: Task) -> tuple[int, int, int, int]:
+    """A task's band and tile, and the tile's first token and its number of tokens."""
+    tiles = -(-task.rows // TILE_ROWS)
+    band, tile = divmod(task.number, tiles)
+    first_token = tile * task.rows // tiles  # tiles are as even as can be, since small ones are slow
+    return band, tile, first_token, (tile + 1) * task.rows // tiles - first_token
+
+
+@inlined
+def write_band(
+    out: Array, tokens: int, sums: Array, band: int, bands: int, bias: Array, first: int, end: int
+) -> None:
     for third in range(BAND_PANELS):
-        first_output = (third * bands + band) * PANEL_ROWS
+        first_output = first + (third * bands + band) * PANEL_ROWS
         shifts = bias[first_output:]
         for token in range(tokens):
             panel_sums = sums[token, third * PANEL_ROWS :]
-            row = out[first_token + token, first_output:]
-            for i in range(min(PANEL_ROWS, outputs - first_output)):
+            row = out[token, first_output:]
+            for i in range(min(PANEL_ROWS, end - first_output)):
                 row[i] = panel_sums[i] + (shifts[i] if len(bias) else np.float32(0))
 
 
 @inlined
-def _prefetch_plan(rows: int, tile: int, tiles: int, panel_size: int) -> tuple[int, int]:
+def _prefetch_plan(rows: int, tile: int, panel_size: int) -> tuple[int, int]:
     """How far ahead of each panel's start to prefetch, and how far to move on for each pair of columns."""
     if rows <= _STREAMING_ROWS:
         return _STREAMING_DISTANCE, PAIR_ELEMENTS
-    prefetching_tiles = min(tiles, _PREFETCH_TILES)
+    prefetching_tiles = min(-(-rows // TILE_ROWS), _PREFETCH_TILES)
     if tile >= prefetching_tiles:
         return 0, 0
     return panel_size + tile * panel_size // prefetching_tiles, -(-PAIR_ELEMENTS // prefetching_tiles)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamsvc_kernels.cpu.calling import Task
-from streamsvc_kernels.cpu.compiled.scalars import Array, exp, inlined, jit, narrow
+from streamsvc_kernels.cpu.compiled.scalars import Array, exp, inlined, jit, narrow, widen
 
 
 @jit
@@ -12,6 +12,12 @@ def select_rows(task: Task, out: Array, x: Array, indices: Array, width: int) ->
     source = x[indices[task.number]]
     for i in range(width):
         selected[i] = source[i]
+
+
+@jit
+def select_columns(task: Task, out: Array, x: Array, columns: Array) -> None:
+    for i in range(len(columns)):
+        out[task.number, i] = widen(x[task.number, columns[i]])
 
 
 @inlined

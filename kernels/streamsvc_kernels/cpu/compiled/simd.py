@@ -1,9 +1,10 @@
-"""Emits LLVM vector code, for the inner loops in `tiles`.
+"""Emits LLVM vector code, for the inner loops in `tiles` and `quantised_tiles`.
 
 Numba's own vectoriser neither keeps a tile of sums in registers nor uses the bfloat16 dot product.
 LLVM lowers these vectors to whatever the processor has: AVX-512, AVX2, SSE or NEON.
 """
 
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -35,14 +36,14 @@ class VectorBuilder:
 
     def __init__(self, context: Any, builder: Any) -> None:
         self._context = context
-        self._builder = builder
+        self.builder = builder
 
     def array(self, array_type: Any, value: Any) -> Any:
         """A view of an array argument, with its `data` and `shape`."""
-        return self._context.make_array(array_type)(self._context, self._builder, value)
+        return self._context.make_array(array_type)(self._context, self.builder, value)
 
     def last_dimension(self, array: Any) -> Any:
-        return self._builder.extract_value(array.shape, array.shape.type.count - 1)
+        return self.builder.extract_value(array.shape, array.shape.type.count - 1)
 
     def row(self, matrix: Any, index: Any) -> Any:
         """A pointer to a row."""
@@ -53,20 +54,20 @@ class VectorBuilder:
         for term in terms:
             factors = term if isinstance(term, tuple) else (term,)
             values = [INT64(factor) if isinstance(factor, int) else factor for factor in factors]
-            pointer = self._builder.gep(pointer, [reduce(self._builder.mul, values)])
+            pointer = self.builder.gep(pointer, [reduce(self.builder.mul, values)])
         return pointer
 
     def variable(self, value: Any) -> Any:
         """A place for a running sum, which LLVM keeps in a register."""
-        return cgutils.alloca_once_value(self._builder, value)
+        return cgutils.alloca_once_value(self.builder, value)
 
     def load(self, pointer: Any, vector_type: Any) -> Any:
-        return self._builder.load(self._builder.bitcast(pointer, vector_type.as_pointer()), align=2)
+        return self.builder.load(self.builder.bitcast(pointer, vector_type.as_pointer()), align=2)
 
     def load_floats(self, pointer: Any, dtype: Any) -> Any:
         """Consecutive float32 or float16 values."""
         if dtype == FLOAT16:
-            return self._builder.fpext(self.load(pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+            return self.builder.fpext(self.load(pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
         return self.load(pointer, FLOATS)
 
     def load_two_vectors(self, pointer: Any, dtype: Any, second_offset: int) -> list[Any]:
@@ -77,46 +78,57 @@ class VectorBuilder:
 
     def split_pairs(self, pairs: Any) -> list[Any]:
         """A bfloat16 is the upper half of a float32, so widening takes one shift or one mask."""
-        even = self._builder.shl(pairs, PAIRS([16] * LANES))
-        odd = self._builder.and_(pairs, PAIRS([-0x10000] * LANES))
-        return [self._builder.bitcast(even, FLOATS), self._builder.bitcast(odd, FLOATS)]
+        even = self.builder.shl(pairs, PAIRS([16] * LANES))
+        odd = self.builder.and_(pairs, PAIRS([-0x10000] * LANES))
+        return [self.builder.bitcast(even, FLOATS), self.builder.bitcast(odd, FLOATS)]
 
     def broadcast(self, pointer: Any) -> Any:
         """32 bits to every lane: a float32, or a pair of bfloat16 values."""
         if pointer.type.pointee == INT16:
-            pointer = self._builder.bitcast(pointer, INT32.as_pointer())
-        value = self._builder.load(pointer, align=2)
-        first_lane = self._builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT32(0))
-        return self._builder.shuffle_vector(first_lane, first_lane, ir.VectorType(INT32, LANES)([0] * LANES))
+            pointer = self.builder.bitcast(pointer, INT32.as_pointer())
+        value = self.builder.load(pointer, align=2)
+        first_lane = self.builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT32(0))
+        return self.builder.shuffle_vector(first_lane, first_lane, ir.VectorType(INT32, LANES)([0] * LANES))
+
+    def pick(self, vector: Any, indices: Iterable[int], following: Any = None) -> Any:
+        """These elements of a vector. Indices past its end continue in the vector `following`."""
+        chosen = list(indices)
+        return self.builder.shuffle_vector(
+            vector, following or vector, ir.VectorType(INT32, len(chosen))(chosen)
+        )
 
     def store(self, variable: Any, pointer: Any) -> None:
-        floats = self._builder.load(variable)
-        self._builder.store(floats, self._builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+        self.store_value(self.builder.load(variable), pointer)
+
+    def store_value(self, floats: Any, pointer: Any) -> None:
+        self.builder.store(floats, self.builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+
+    def multiply_add(self, a: Any, b: Any, addend: Any) -> Any:
+        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, [a, b, addend])
 
     def prefetch(self, pointer: Any) -> None:
         """Start loading a line into the second-level cache. It never faults."""
-        address = self._builder.bitcast(pointer, cgutils.voidptr_t)
-        self._call("llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(2), INT32(1)])
+        address = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(2), INT32(1)])
 
     def forget_loads(self) -> None:
         """Keep LLVM from reusing, after this point, a value that it loaded before it."""
-        self._builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def add_products(self, variable: Any, a: Any, b: Any) -> None:
         """`variable += a * b`, lane by lane. For PAIRS, each lane gets the products of both values."""
         if a.type == FLOATS:
-            total = self._call(f"llvm.fmuladd.v{LANES}f32", FLOATS, [a, b, self._builder.load(variable)])
-            self._builder.store(total, variable)
+            self.builder.store(self.multiply_add(a, b, self.builder.load(variable)), variable)
         elif TARGET.has("avx512bf16"):
-            factors = [self._builder.bitcast(pairs, ir.VectorType(_BFloat(), 2 * LANES)) for pairs in (a, b)]
+            factors = [self.builder.bitcast(pairs, ir.VectorType(_BFloat(), 2 * LANES)) for pairs in (a, b)]
             instruction = "llvm.x86.avx512bf16.dpbf16ps.512"
-            total = self._call(instruction, FLOATS, [self._builder.load(variable), *factors])
-            self._builder.store(total, variable)
+            total = self.call(instruction, FLOATS, [self.builder.load(variable), *factors])
+            self.builder.store(total, variable)
         else:
             for a_half, b_half in zip(self.split_pairs(a), self.split_pairs(b), strict=True):
                 self.add_products(variable, a_half, b_half)
 
-    def _call(self, name: str, result_type: Any, args: list[Any]) -> Any:
+    def call(self, name: str, result_type: Any, args: list[Any]) -> Any:
         function_type = ir.FunctionType(result_type, [arg.type for arg in args])
-        function = cgutils.get_or_insert_function(self._builder.module, function_type, name)
-        return self._builder.call(function, args)
+        function = cgutils.get_or_insert_function(self.builder.module, function_type, name)
+        return self.builder.call(function, args)

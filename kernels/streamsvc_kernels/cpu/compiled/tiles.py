@@ -24,27 +24,27 @@ _BAND_VECTORS = BAND_ROWS // LANES
 _PANEL_VECTORS = PANEL_ROWS // LANES
 
 
-def _for_each_tile_size(builder: Any, rows: Any, emit: Callable[[int], None]) -> None:
+def for_each_tile_size(builder: Any, rows: Any, emit: Callable[[int], None]) -> None:
     """Emit a loop for each number of rows that a tile can have, and a branch to the one for `rows`."""
     for size in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, INT64(size))):
             emit(size)
 
 
-def _pass_width(tokens: int) -> int:
+def pass_width(tokens: int, spare_registers: int = 1) -> int:
     """How many of a band's vectors of outputs fit in registers, and so in one pass over the columns."""
 
     def registers_needed(width: int) -> int:
-        return tokens * width + min(tokens, width) + 1  # the sums, and their operands
+        return tokens * width + min(tokens, width) + spare_registers  # the sums, and their operands
 
     divisors = [width for width in range(1, _BAND_VECTORS + 1) if _BAND_VECTORS % width == 0]
     return max(width for width in divisors if registers_needed(width) <= TARGET.registers)
 
 
-SINGLE_PASS_ROWS = max(rows for rows in range(1, TILE_ROWS + 1) if _pass_width(rows) == _BAND_VECTORS)
+SINGLE_PASS_ROWS = max(rows for rows in range(1, TILE_ROWS + 1) if pass_width(rows) == _BAND_VECTORS)
 
 
-def _in_register_order(tokens: range, vectors: range) -> list[tuple[int, int]]:
+def in_register_order(tokens: range, vectors: range) -> list[tuple[int, int]]:
     """A pass's products. The shorter side is the inner loop, whose operands stay in registers."""
     if len(tokens) < len(vectors):
         return [(token, vector) for vector in vectors for token in tokens]
@@ -104,19 +104,19 @@ def multiply_band(
                         simd.forget_loads()  # loading the pair again is cheaper than spilling a register
                     weights_of = cache(partial(load_weights, pair=pair, column=column))
                     input_of = cache(partial(load_input, pair=pair, column=column))
-                    for token, vector in _in_register_order(tokens, vectors):
+                    for token, vector in in_register_order(tokens, vectors):
                         simd.add_products(totals[token, vector], weights_of(vector), input_of(token))
             for (token, vector), total in totals.items():
                 simd.store(total, simd.offset(simd.row(out, token), first_sum, vector * LANES))
 
         def emit_tile(tokens: int) -> None:
-            width = _pass_width(tokens)
+            width = pass_width(tokens)
             passes = _BAND_VECTORS // width
             pass_stride = builder.udiv(builder.add(stride, INT64(passes - 1)), INT64(passes))
             for number in range(passes):
                 emit_pass(range(tokens), range(number * width, (number + 1) * width), number, pass_stride)
 
-        _for_each_tile_size(builder, rows, emit_tile)
+        for_each_tile_size(builder, rows, emit_tile)
 
     return types.void(sums, types.int64, x, types.int64, panels, starts, prefetched, types.int64), emit
 
@@ -160,6 +160,6 @@ def add_weighted_values(
                 for key, place in places.items():
                     simd.store(totals[key], place)
 
-        _for_each_tile_size(builder, rows, emit_tile)
+        for_each_tile_size(builder, rows, emit_tile)
 
     return types.void(sums, weights, types.int64, types.int64, values, prefetched), emit
