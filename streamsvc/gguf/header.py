@@ -77,7 +77,7 @@ class Header:
         """The array's items, which must be of one of these kinds."""
         array = self.require(key, Array)
         with _mapped(self.file) as data:
-            items = _Cursor(data, self.file, array.offset).items(array.item_type, array.length)
+            items = _Cursor(data, self.file, array.offset).items(array)
         if items and type(items[0]) not in kinds:
             raise LoadError(f"the key {key} in {self.file} has the wrong type: {type(items[0]).__name__}s")
         return items
@@ -159,10 +159,20 @@ class _Cursor:
         (number,) = self.numbers(self._number_code(value_type))
         return number
 
-    def items(self, item_type: int, length: int) -> list[Any]:
-        if item_type == _STRING:
-            return [self.string() for _ in range(length)]
-        return list(self.numbers(f"{length}{self._number_code(item_type)}"))
+    def items(self, array: Array) -> list[Any]:
+        if array.item_type != _STRING:
+            return list(self.numbers(f"{array.length}{self._number_code(array.item_type)}"))
+        strings = []
+        end = self.position
+        try:
+            for _ in range(array.length):  # `_skip_strings` has checked their lengths
+                (length,) = _STRING_LENGTH.unpack_from(self._data, end)
+                start = end + _STRING_LENGTH.size
+                end = start + length
+                strings.append(self._data[start:end].decode())
+        except UnicodeDecodeError:
+            raise self.damaged(f"the string at byte {start:,} is not UTF-8") from None
+        return strings
 
     def tensor_entry(self) -> TensorEntry:
         """Its offset counts from the start of the tensors' data."""

@@ -69,10 +69,10 @@ async def _load_with_local_engine(
     codec = None
     if not model.has_weights():
         # Find out whether the model can be served at all, before a long download.
-        await asyncio.to_thread(check_before_download, model.folder, options.engine)
+        await asyncio.to_thread(check_before_download, model.path, options.engine)
         codec = await asyncio.to_thread(model.load_codec, options.codec)
         await asyncio.to_thread(model.fetch_weights)
-    async with supervise(model.folder, options.engine) as engine:
+    async with supervise(model.path, options.engine) as engine:
         if codec is None:  # it loads while the engine's process starts
             codec = await asyncio.to_thread(model.load_codec, options.codec)
         await engine.ready(codec.token_table())

@@ -1,9 +1,10 @@
 """Writes GGUF files with the `gguf` package, laid out as llama.cpp's converter lays them out."""
 
-import json
 import re
+import struct
 
 import gguf
+import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from gguf import TokenType
@@ -15,9 +16,21 @@ _PERMUTED = ("llama", "smollm3")
 _PADDING_TOKENS = 3
 
 
+class _Writer(gguf.GGUFWriter):
+    def _pack_val(self, value, value_type, add_vtype, sub_type=None):
+        """The package takes seconds over a real vocabulary, so long arrays are packed here."""
+        if not isinstance(value, list) or len(value) < 1000:
+            return super()._pack_val(value, value_type, add_vtype, sub_type)
+        if isinstance(value[0], str):
+            items = b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, value)])
+        else:
+            items = np.array(value, np.float32 if isinstance(value[0], float) else np.int32).tobytes()
+        return struct.pack("<IIQ", value_type, gguf.GGUFValueType.get_type(value[0]), len(value)) + items
+
+
 def write_gguf(path, metadata=None, tensors=None, *, architecture="llama", tensors_in_part=0):
     """A tensor is an array of floats, or a pair of its blocks' bytes and its type. Returns the first part."""
-    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_in_part)
+    writer = _Writer(path, architecture, split_max_tensors=tensors_in_part)
     for key, value in (metadata or {}).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in (tensors or {}).items():
@@ -39,7 +52,7 @@ def random_blocks(tensor_type, rows, columns, seed=0):
 def vocabulary_metadata(folder, model="gpt2", pre="gpt-2", tokenizer=None):
     """The keys under `tokenizer.` for a model's folder."""
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(folder)
-    original = json.loads((folder / "tokenizer.json").read_text())
+    original = msgspec.json.decode((folder / "tokenizer.json").read_bytes())
     added = {token["id"]: token for token in original["added_tokens"]}
     spellings = {id: token for token, id in original["model"]["vocab"].items()}
     spellings |= {id: token["content"] for id, token in added.items()}

@@ -356,7 +356,7 @@ async def test_the_command_fails_if_the_server_does_not_start(tmp_path, capfd):
     process = await start_command(tmp_path / "absent")
     await process.communicate()
     assert process.returncode == 1
-    assert re.search("absent is not a folder\n.*did not start", capfd.readouterr().err)
+    assert re.search("absent is not a folder or a GGUF file\n.*did not start", capfd.readouterr().err)
 
 
 SUGGESTION = "\nmake run MODEL=HuggingFaceTB/SmolLM2-135M-Instruct\n"

@@ -155,14 +155,14 @@ class EngineProcess:
 
 
 @asynccontextmanager
-async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
+async def start_engine(model_path: Path, options: EngineOptions) -> AsyncIterator[EngineProcess]:
     """Spawn the engine's process. It loads the model in the background, so await its `ready`."""
     if ignored := [name for name in BINDING_VARIABLES if name in os.environ]:
         log.info("The engine ignores %s. To choose its cores, use taskset.", " and ".join(ignored))
     front_end_socket, engine_socket = socket.socketpair()
     with engine_socket, unbound_thread():
         process = subprocess.Popen(  # noqa: ASYNC220 (it returns at once)
-            [*_command_line("worker", folder, options), str(engine_socket.fileno())],
+            [*_command_line("worker", model_path, options), str(engine_socket.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[engine_socket.fileno()],
             env=_child_environment(),
@@ -182,10 +182,10 @@ async def start_engine(folder: Path, options: EngineOptions) -> AsyncIterator[En
             await asyncio.sleep(0.01)
 
 
-def check_before_download(folder: Path, options: EngineOptions) -> None:
+def check_before_download(model_path: Path, options: EngineOptions) -> None:
     """Raise `LoadError` if the model's small files show that the engine can't run it. It takes seconds."""
     result = subprocess.run(
-        _command_line("preflight", folder, options),
+        _command_line("preflight", model_path, options),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         env=_child_environment(),
@@ -195,9 +195,9 @@ def check_before_download(folder: Path, options: EngineOptions) -> None:
         raise LoadError(reason)
 
 
-def _command_line(module: str, folder: Path, options: EngineOptions) -> list[str]:
+def _command_line(module: str, model_path: Path, options: EngineOptions) -> list[str]:
     options_json = msgspec.json.encode(options).decode()
-    return [sys.executable, "-P", "-m", f"streamsvc.engine.{module}", str(folder), options_json]
+    return [sys.executable, "-P", "-m", f"streamsvc.engine.{module}", str(model_path), options_json]
 
 
 def _child_environment() -> dict[str, str]:

@@ -33,8 +33,8 @@ class Supervisor:
     vocab_size: int
     _engine: EngineProcess
 
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
-        self._folder = folder
+    def __init__(self, model_path: Path, options: EngineOptions) -> None:
+        self._model_path = model_path
         self._options = options
         self._restarts = 0
         self._earlier_preemptions = 0  # in the processes that have stopped
@@ -90,7 +90,7 @@ class Supervisor:
         """Start a process, and serve with it until it stops."""
         started = time.monotonic()
         start_timeout = self._start_timeout()
-        async with start_engine(self._folder, self._options) as engine:
+        async with start_engine(self._model_path, self._options) as engine:
             table = await self._token_table
             await asyncio.wait_for(engine.ready(table), start_timeout)
             self._switch_to(engine)
@@ -119,9 +119,9 @@ class Supervisor:
 
 
 @asynccontextmanager
-async def supervise(folder: Path, options: EngineOptions) -> AsyncIterator[Supervisor]:
+async def supervise(model_path: Path, options: EngineOptions) -> AsyncIterator[Supervisor]:
     """The engine loads the model in the background, so await the supervisor's `ready`."""
-    supervisor = Supervisor(folder, options)
+    supervisor = Supervisor(model_path, options)
     running = asyncio.create_task(supervisor.run())
     try:
         yield supervisor

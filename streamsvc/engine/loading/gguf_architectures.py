@@ -66,6 +66,5 @@ def architecture_of(header: Header) -> Architecture:
             f"{header.file} has the architecture {name!r}, and from GGUF streamsvc runs only"
             f" {', '.join(_ARCHITECTURES)}. {USE_UPSTREAM}"
         )
-    if name == "llama" and header.get("llama.attention.sliding_window", int):
-        return _MISTRAL
-    return _ARCHITECTURES[name]
+    window = header.get("llama.attention.sliding_window", int)
+    return _MISTRAL if window else _ARCHITECTURES[name]

@@ -84,4 +84,5 @@ def _transformers_name(gguf_name: str, architecture: Architecture) -> str:
 
 def _unpermute(rows: Tensor, heads: int) -> Tensor:
     """In each head, put the even rows first and then the odd ones."""
-    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    pairs: Tensor = rows.unflatten(0, (heads, -1, 2))
+    return pairs.transpose(1, 2).flatten(0, 2)

@@ -1,0 +1,47 @@
+"""The places that a model can come from: a folder in transformers' layout, or a GGUF file.
+
+Either may be on disk or on the hub. `interface.py` says what `ModelFiles` asks of one.
+"""
+
+from pathlib import Path
+
+from streamsvc.gguf.parts import is_gguf_name
+from streamsvc.pipeline.sources.folder import FolderSource
+from streamsvc.pipeline.sources.gguf_file import GgufSource
+from streamsvc.pipeline.sources.gguf_on_hub import HubGgufSource
+from streamsvc.pipeline.sources.gguf_tags import has_only_ggufs
+from streamsvc.pipeline.sources.hub import list_files
+from streamsvc.pipeline.sources.interface import ModelSource
+from streamsvc.protocol.errors import LoadError
+
+
+def find_source(name: str, *, with_code: bool) -> ModelSource:
+    """For a model on the hub, this downloads all but its weights."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return FolderSource(name, path)
+    if path.is_file() and is_gguf_name(name):
+        return GgufSource(path.absolute())
+    repository, has_tag, tag = name.partition(":")
+    is_meant_as_path = name.startswith((".", "/", "~")) or (is_gguf_name(name) and not has_tag)
+    if path.exists() or is_meant_as_path:
+        raise LoadError(f"the model {name} is not a folder or a GGUF file")
+    if has_tag:
+        return HubGgufSource(list_files(repository), tag)
+
+    try:
+        folder = FolderSource.from_hub(name, with_code=with_code)
+    except LoadError:
+        # Offline, a repository of GGUFs may have none of a folder's files in the cache.
+        if gguf := _gguf_without_tag(name):
+            return gguf
+        raise
+    return folder if folder.has_weights() else _gguf_without_tag(name) or folder
+
+
+def _gguf_without_tag(repository: str) -> HubGgufSource | None:
+    try:
+        listing = list_files(repository)
+    except LoadError:
+        return None
+    return HubGgufSource(listing, tag="") if has_only_ggufs(listing.commits) else None
