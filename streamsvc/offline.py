@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar, overload
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType, EngineOptions
+from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType, EngineOptions, Quantize
 from streamsvc.backends.upstream import DEFAULT_TIMEOUT, UpstreamKind, UpstreamOptions
 from streamsvc.pipeline.generation import Generation
 from streamsvc.pipeline.model_files import CodecOptions
@@ -38,6 +38,7 @@ class LLM:
         *,
         device: Device = "auto",
         dtype: DType = "auto",
+        quantize: Quantize | None = None,
         format: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         reasoning_in_content: bool = False,
@@ -55,6 +56,7 @@ class LLM:
         engine = EngineOptions.checked(
             device=device,
             dtype=dtype,
+            quantize=quantize,
             max_model_len=max_model_len,
             max_running=max_running,
             kv_cache_size=kv_cache_size,

@@ -5,7 +5,7 @@ import os
 import re
 from typing import get_args
 
-from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType
+from streamsvc.backends.local.messages import ENGINE_TIMEOUT, Device, DType, Quantize
 from streamsvc.backends.upstream import DEFAULT_TIMEOUT, UpstreamKind
 from streamsvc.protocol import limits
 from streamsvc.protocol.reply import ReasoningField
@@ -128,6 +128,7 @@ def _add_engine_options(command: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto is the checkpoint's (default: %(default)s)",
     )
+    add("--quantize", choices=get_args(Quantize), help="quantise the weights while loading, and cache them")
     add("--max-running", metavar="N", type=int, help="the most requests in a batch; others wait")
     add("--kv-cache-size", metavar="BYTES", type=_byte_count, help="such as 2GiB")
     add(

@@ -12,27 +12,26 @@ from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
 from streamsvc.engine.loading import cache_size
 from streamsvc.engine.loading.cache_size import Capacity
-from streamsvc.engine.loading.checkpoint import Checkpoint, SafetensorsCheckpoint, stored_bytes
-from streamsvc.engine.loading.config_file import USE_UPSTREAM, has_own_code, read_config_file
-from streamsvc.engine.loading.device import DTYPES, check_weights_fit, pick_device, pick_dtype
-from streamsvc.engine.loading.gguf_checkpoint import GgufCheckpoint, gguf_bytes
-from streamsvc.engine.loading.gguf_config import read_gguf_config
+from streamsvc.engine.loading.device import check_weights_fit, pick_device, pick_dtype
 from streamsvc.engine.loading.progress import CompileProgress, LoadingBar, Report, loading_label
-from streamsvc.engine.loading.quantised_safetensors import QuantisedCheckpoint
+from streamsvc.engine.loading.quantising import (
+    ALREADY_QUANTISED,
+    Quantiser,
+    QuantisingCheckpoint,
+    quantised_bytes,
+)
 from streamsvc.engine.loading.weights import WeightReader
-from streamsvc.engine.models import build_model, parse_config
-from streamsvc.engine.models.config import ModelConfig, NeedsFallback
+from streamsvc.engine.model_source import ModelSource, open_source
+from streamsvc.engine.models import build_model
+from streamsvc.engine.models.config import NeedsFallback
 from streamsvc.engine.models.interface import Model
 from streamsvc.engine.running import cuda_graphs
 from streamsvc.engine.running.self_check import checked_runner
 from streamsvc.engine.running.tensor_runner import TensorRunner
 from streamsvc.engine.scheduling.pacing import Pacer
-from streamsvc.gguf.parts import GgufModel
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels import reference
 from streamsvc_kernels.matrix import Layout
-
-_Source = Path | GgufModel  # a folder, or a GGUF's headers
 
 
 class _DeviceDefaults(NamedTuple):
@@ -55,7 +54,7 @@ def check_runnable(path: Path, options: EngineOptions) -> None:
     """Refuse what can be refused without the weights. Loading may refuse more."""
     device = pick_device(options, report=lambda _: None)  # loading will report the same
     try:
-        _fast_path_config(_open_source(path), options, device)
+        _checked_source(path, options, device)
     except NeedsFallback:
         from streamsvc.engine.fallback.loader import check_known_to_transformers
 
@@ -64,76 +63,45 @@ def check_runnable(path: Path, options: EngineOptions) -> None:
 
 def load_engine(path: Path, options: EngineOptions, report: Report) -> Engine:
     device = pick_device(options, report)
-    source = _open_source(path)
     try:
-        config = _fast_path_config(source, options, device)
+        source = _checked_source(path, options, device)
     except NeedsFallback as reason:
         report(Progress(f"Using the fallback path (transformers' model code), since {reason}"))
     else:
-        report(Progress(f"Using the fast path (streamsvc's own code for {config.model_type})"))
-        return build_engine(_load_model(source, config, options, device, report), options, report)
+        report(Progress(f"Using the fast path (streamsvc's own code for {source.config.model_type})"))
+        return build_engine(_load_model(source, options, device, report), options, report)
     from streamsvc.engine.fallback.startup import load_fallback_engine
 
     return load_fallback_engine(path, options, device, report)
 
 
-def _open_source(path: Path) -> _Source:
-    return path if path.is_dir() else GgufModel.open(path)
+def _checked_source(path: Path, options: EngineOptions, device: torch.device) -> ModelSource:
+    """The model's source, once it is known to suit the fast path, the options and the machine."""
+    source = open_source(path, options, device)
+    cache_size.pick_window(options, source.config.max_positions)
+    if options.quantize and source.is_quantised:
+        raise LoadError(ALREADY_QUANTISED)
+    dtype = pick_dtype(options, source.config.stored_dtype, device)
+    check_weights_fit(_weight_bytes(source, options, dtype), device)
+    return source
 
 
-def _fast_path_config(source: _Source, options: EngineOptions, device: torch.device) -> ModelConfig:
-    """The checkpoint's config, once it is known to suit the fast path, the options and the machine."""
-    config = (
-        _gguf_config(source, device) if isinstance(source, GgufModel) else _folder_config(source, options)
-    )
-    cache_size.pick_window(options, config.max_positions)
+def _weight_bytes(source: ModelSource, options: EngineOptions, dtype: torch.dtype | None) -> int:
+    """An estimate of what the checkpoint will yield, once its floats have this type."""
+    if options.quantize:
+        return quantised_bytes(options.quantize, weights=source.weight_bytes(torch.bfloat16) // 2)
+    return source.weight_bytes(dtype)
+
+
+def _load_model(source: ModelSource, options: EngineOptions, device: torch.device, report: Report) -> Model:
+    config = source.config
     dtype = pick_dtype(options, config.stored_dtype, device)
-    check_weights_fit(_loaded_bytes(source, config, dtype), device)
-    return config
-
-
-def _folder_config(folder: Path, options: EngineOptions) -> ModelConfig:
-    raw = read_config_file(folder, trust_remote_code=options.trust_remote_code)
-    if has_own_code(raw) and options.trust_remote_code:
-        raise NeedsFallback("the checkpoint brings its own code")
-    return parse_config(raw)
-
-
-def _gguf_config(model: GgufModel, device: torch.device) -> ModelConfig:
-    raw = read_gguf_config(model, device)
-    try:
-        return parse_config(raw)
-    except NeedsFallback as reason:
-        raise LoadError(f"can't run {model.header.file}, since {reason}. {USE_UPSTREAM}") from None
-    except LoadError as error:
-        raise LoadError(f"the metadata in {model.header.file} makes no valid config: {error}") from None
-
-
-def _loaded_bytes(source: _Source, config: ModelConfig, dtype: torch.dtype) -> int:
-    """An estimate of the memory that the weights will take."""
-    if isinstance(source, GgufModel):
-        return gguf_bytes(source, dtype)
-    if config.quantization_config:
-        return stored_bytes(source)
-    stored_dtype = DTYPES.get(config.stored_dtype, dtype)
-    return stored_bytes(source) * dtype.itemsize // stored_dtype.itemsize
-
-
-def _open_checkpoint(source: _Source, config: ModelConfig) -> tuple[Checkpoint, int]:
-    """The checkpoint, and the bytes that will be read from it."""
-    if isinstance(source, GgufModel):
-        return GgufCheckpoint(source), gguf_bytes(source)
-    if scheme := config.quantisation_scheme():
-        return QuantisedCheckpoint(source, scheme), stored_bytes(source)
-    return SafetensorsCheckpoint(source), stored_bytes(source)
-
-
-def _load_model(
-    source: _Source, config: ModelConfig, options: EngineOptions, device: torch.device, report: Report
-) -> Model:
-    checkpoint, total_bytes = _open_checkpoint(source, config)
-    dtype = pick_dtype(options, config.stored_dtype, device)
-    bar = LoadingBar(report, loading_label(device, dtype), total_bytes)
+    checkpoint = source.open_checkpoint()
+    if options.quantize:
+        quantiser = Quantiser(options.quantize, source.files(), checkpoint.names, report)
+        checkpoint = QuantisingCheckpoint(checkpoint, quantiser)
+    label = loading_label(device, dtype, options.quantize)
+    bar = LoadingBar(report, label, _weight_bytes(source, options, dtype=None))
     weights = WeightReader(checkpoint, dtype, device, _DEFAULTS[device.type].layout, bar.update)
     model = build_model(config, weights, cache_size.pick_window(options, config.max_positions))
     bar.finish()

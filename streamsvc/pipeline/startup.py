@@ -24,7 +24,7 @@ from streamsvc.protocol.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_LOCAL_ENGINE_OPTIONS = ("device", "dtype", "max_running", "kv_cache_size", "engine_timeout")
+_LOCAL_ENGINE_OPTIONS = ("device", "dtype", "quantize", "max_running", "kv_cache_size", "engine_timeout")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 
 from streamsvc_kernels.cpu import compiled
 from streamsvc_kernels.cpu.calling import ENTRY_SYMBOL, Signature, Task
+from streamsvc_kernels.cpu.compiled.linking import link_into
 from streamsvc_kernels.cpu.compiled.scalars import INT64, JIT_OPTIONS, TARGET
 from streamsvc_kernels.encoding import Encoding
 
@@ -38,6 +39,7 @@ def compile_kernel(signature: Signature) -> bytes:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         TARGET.cpu, TARGET.features, opt=3, jit=True
     )
+    link_into(module, machine)
     _drop_unused_code(module, machine)
     return bytes(machine.emit_object(module))
 

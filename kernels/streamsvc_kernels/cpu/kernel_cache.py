@@ -51,13 +51,17 @@ class CompileListener(Protocol):
         """The cache can't be written, so the next start will compile again."""
 
 
-def cache_folder() -> Path:
+def cache_root() -> Path:
     """Raises `OSError` if there is no place for it, as for a container's user who has no home."""
     try:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     except RuntimeError:
         raise OSError("there is no home folder; set XDG_CACHE_HOME") from None
-    return caches / "streamsvc" / "kernels"
+    return caches / "streamsvc"
+
+
+def cache_folder() -> Path:
+    return cache_root() / "kernels"
 
 
 def load_kernels(

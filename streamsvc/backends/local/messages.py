@@ -15,6 +15,7 @@ from streamsvc.protocol.errors import LoadError
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
+Quantize = Literal["int8", "int4"]
 
 LENGTH_PREFIX = struct.Struct("<I")
 HEARTBEAT_SECONDS = 0.5  # an idle engine sends an empty `StepOutputs` this often
@@ -31,6 +32,7 @@ class EngineOptions(Struct, frozen=True):
     kv_cache_size: Annotated[int, Meta(ge=1)] | None = None
     trust_remote_code: bool = False
     engine_timeout: Annotated[float, Meta(ge=1, le=10**6)] = ENGINE_TIMEOUT
+    quantize: Quantize | None = None
 
     @classmethod
     def checked(cls, **given: object) -> "EngineOptions":

@@ -72,6 +72,10 @@ class TransformersLoader:
                 raise self.load_error("it doesn't know the method")
 
     @property
+    def is_quantised(self) -> bool:
+        return bool(self._quant_method)
+
+    @property
     def stored_dtype(self) -> str:
         default = "bfloat16" if self._quant_method else "float32"
         return str(self._config_value("dtype") or default).removeprefix("torch.")
@@ -139,7 +143,7 @@ class TransformersLoader:
 
     def _check_tensors(self, loading_info: dict[str, Any], report: Report) -> None:
         """Refuse a missing or misshapen tensor, which transformers has filled with random numbers."""
-        is_quantised = bool(self._quant_method)
+        is_quantised = self.is_quantised
         if missing := loading_info["missing_keys"]:
             raise self.load_error(f"it lacks the tensor {min(missing)}", suggest_upstream=is_quantised)
         if mismatched := loading_info["mismatched_keys"]:

@@ -7,16 +7,19 @@ from pathlib import Path
 
 import torch
 
-from streamsvc.backends.local.messages import EngineOptions, Progress
+from streamsvc.backends.local.messages import EngineOptions, Progress, Quantize
 from streamsvc.engine.core import Engine
 from streamsvc.engine.fallback.loader import TransformersLoader, check_known_to_transformers
 from streamsvc.engine.fallback.model import TransformersModel, max_positions
 from streamsvc.engine.fallback.probe import CacheFootprint, ModelTraits, measure_footprint, probe_traits
+from streamsvc.engine.fallback.quantised_layers import quantise_linear_layers
 from streamsvc.engine.fallback.runner import FallbackRunner
 from streamsvc.engine.loading import cache_size
 from streamsvc.engine.loading.cache_size import Capacity
+from streamsvc.engine.loading.checkpoint import weight_files
 from streamsvc.engine.loading.device import pick_dtype
 from streamsvc.engine.loading.progress import CompileProgress, Report, loading_label
+from streamsvc.engine.loading.quantising import ALREADY_QUANTISED, Quantiser
 from streamsvc.engine.scheduling.pacing import Pacer
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels.constants import PAGE_SIZE
@@ -37,8 +40,11 @@ def load_fallback_engine(
     model_limit = max_positions(config) or options.max_model_len or _DEFAULT_MAX_LEN
     max_len = cache_size.pick_window(options, model_limit)
     dtype = pick_dtype(options, loader.stored_dtype, device)
-    report(Progress(loading_label(device, dtype)))
-    module = loader.load(device, dtype, report)
+    if options.quantize:
+        module = _load_quantised(loader, folder, options.quantize, device, dtype, report)
+    else:
+        report(Progress(loading_label(device, dtype)))
+        module = loader.load(device, dtype, report)
 
     report(Progress("Warming up"))
     with loader.as_load_errors():
@@ -54,6 +60,22 @@ def load_fallback_engine(
     token_budget = capacity.max_running + _PREFILL_TOKENS[device.type]
     pacer = Pacer() if device.type == "cpu" else None
     return Engine(runner, token_budget, overlap=False, pacer=pacer)
+
+
+def _load_quantised(
+    loader: TransformersLoader,
+    folder: Path,
+    mode: Quantize,
+    device: torch.device,
+    dtype: torch.dtype,
+    report: Report,
+) -> torch.nn.Module:
+    if loader.is_quantised:
+        raise LoadError(ALREADY_QUANTISED)
+    module = loader.load(torch.device("cpu"), dtype, report)
+    quantiser = Quantiser(mode, weight_files(folder), module.state_dict().keys(), report)
+    quantise_linear_layers(module, quantiser, device, loading_label(device, dtype, mode), report)
+    return module.to(device)
 
 
 def _warn_if_slow(traits: ModelTraits, report: Report) -> None:

@@ -38,7 +38,7 @@ class _Index(msgspec.Struct):
 class SafetensorsCheckpoint:
     def __init__(self, folder: Path) -> None:
         self._file_of: dict[str, Path] = {}
-        for file in _weight_files(folder):
+        for file in weight_files(folder):
             with _opened(file) as tensors:
                 self._file_of |= dict.fromkeys(tensors.keys(), file)
         # Old checkpoints store RoPE's frequencies, which we derive from the config.
@@ -61,21 +61,21 @@ class SafetensorsCheckpoint:
 
 def check_weight_files(folder: Path) -> None:
     """Raise `LoadError` with the name of a file that is cut off, or whose header is damaged."""
-    for file in filter(Path.exists, _weight_files(folder)):
+    for file in filter(Path.exists, weight_files(folder)):
         with _opened(file):
             pass
 
 
 def stored_bytes(folder: Path) -> int:
     """The size of the weights. Before they are downloaded, it is what their index says, or else 0."""
-    files = _weight_files(folder)
+    files = weight_files(folder)
     if all(file.exists() for file in files):
         return sum(file.stat().st_size for file in files)
     index = _read_index(folder)
     return index.metadata.total_size if index else 0
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     index = _read_index(folder)
     names = set(index.weight_map.values()) if index else {"model.safetensors"}
     return [folder / name for name in sorted(names)]

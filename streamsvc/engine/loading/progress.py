@@ -14,8 +14,9 @@ _BAR_WIDTH = 20
 _SECONDS_BETWEEN_UPDATES = 0.5  # in a log file, each update is a line
 
 
-def loading_label(device: torch.device, dtype: torch.dtype) -> str:
-    return f"Loading weights ({device}, {str(dtype).removeprefix('torch.')})"
+def loading_label(device: torch.device, dtype: torch.dtype, quantize: str | None = None) -> str:
+    weights = f"quantised to {quantize}" if quantize else str(dtype).removeprefix("torch.")
+    return f"Loading weights ({device}, {weights})"
 
 
 def _bar(share: float) -> str:
@@ -32,6 +33,7 @@ class LoadingBar:
 
     def update(self, done_bytes: int) -> None:
         done_bytes = min(done_bytes, self._total_bytes)  # a repacked matrix may be larger than a stored one
+        done_bytes = min(done_bytes, self._total_bytes)  # the total may be an estimate
         bar = _bar(done_bytes / self._total_bytes)
         if bar != self._shown and time.monotonic() >= self._next_update:
             self._shown = bar

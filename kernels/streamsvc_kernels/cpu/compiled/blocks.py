@@ -74,6 +74,8 @@ class Run:
     def codes(self, quad: int) -> Any:
         """Unsigned bytes. A level from a table is raised by the zero of `unpacked_range`."""
         encoding = self._encoding
+        if encoding.bits == 8:
+            return self.whole_bytes(quad)
         codes = self._field(self._layout.low_plane, encoding.low_bits, quad, to_bit=0)
         if encoding.high_bits:
             high = self._field(self._layout.high_plane, encoding.high_bits, quad, to_bit=encoding.low_bits)
@@ -82,11 +84,14 @@ class Run:
             codes = look_up(self._simd, [level - min(table) for level in table], codes)
         return codes
 
-    def float_levels(self, column: int) -> Any:
-        """One column's levels. For e4m3 they are too small by the factor that `Block` puts in its scales."""
+    def whole_bytes(self, quad: Any) -> Any:
+        """`codes` for an encoding of 8 bits, where the quad may be a loop's variable."""
+        return self._simd.load(self._line(self._layout.low_plane, quad), BYTES)
+
+    def levels(self, quad_codes: Any, column: int) -> Any:
+        """One column of a quad, as floats. For e4m3, `Block` makes up a missing factor in its scales."""
         builder = self._simd.builder
-        quad, within_quad = divmod(column, LANE_BYTES)
-        codes = self._simd.pick(self.codes(quad), range(within_quad, BYTES.count, LANE_BYTES))
+        codes = self._simd.pick(quad_codes, range(column, BYTES.count, LANE_BYTES))
         if self._encoding.levels != "e4m3":
             zero, _ = unpacked_range(self._encoding)
             return builder.fsub(builder.uitofp(codes, FLOATS), splat(FLOATS, zero))
@@ -99,16 +104,15 @@ class Run:
         """A quad's bits in one plane, moved so that their lowest is `to_bit`."""
         builder = self._simd.builder
         field, line = divmod(quad, bits)
-        pointer = self._simd.offset(
-            self.start, plane + line * LINE_BYTES, (self._block.first_row, LANE_BYTES)
-        )
-        if bits == 8:
-            return self._simd.load(pointer, BYTES)
+        pointer = self._line(plane, line)
         # x86 can't shift single bytes. The mask removes what comes from a neighbour.
         distance = field * bits - to_bit
         shift = builder.lshr if distance > 0 else builder.shl
         shifted = shift(self._simd.load(pointer, SHORTS), splat(SHORTS, abs(distance)))
         return builder.and_(builder.bitcast(shifted, BYTES), splat(BYTES, 2**bits - 1 << to_bit))
+
+    def _line(self, plane: int, number: Any) -> Any:
+        return self._simd.offset(self.start, plane, (number, LINE_BYTES), (self._block.first_row, LANE_BYTES))
 
     def _times_multipliers(self, of_block: Any, field: int, group: int) -> Any:
         if not self._encoding.group:

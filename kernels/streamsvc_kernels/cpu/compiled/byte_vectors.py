@@ -35,7 +35,7 @@ class DotProduct:
     """
 
     code_shift = 0
-    spare_registers = 2  # what it needs beside its sums and operands
+    spare_registers = 12  # what it needs beside its sums and operands
 
     def prepare(self, simd: VectorBuilder, codes: Any) -> Any:
         return simd.builder.xor(codes, splat(BYTES, self.code_shift)) if self.code_shift else codes
@@ -46,10 +46,11 @@ class DotProduct:
 
     def add(self, simd: VectorBuilder, total: Any, weights: Any, inputs: Any) -> Any:
         builder = simd.builder
-        wide = ir.VectorType(INT32, BYTES.count)
-        products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
-        for column in range(4):
-            total = builder.add(total, simd.pick(products, range(column, BYTES.count, 4)))
+        weights, inputs = builder.bitcast(weights, INTS), builder.bitcast(inputs, INTS)
+        for shift in range(0, 32, 8):
+            weight = builder.lshr(builder.shl(weights, splat(INTS, shift)), splat(INTS, 24))
+            factor = builder.ashr(builder.shl(inputs, splat(INTS, shift)), splat(INTS, 24))
+            total = builder.add(total, builder.mul(weight, factor))
         return total
 
     def end(self, simd: VectorBuilder, total: Any, start: Callable[[], Any]) -> Any:
@@ -66,6 +67,8 @@ class _Vnni(DotProduct):
 
 class _Avx(DotProduct):
     """One instruction adds pairs of products in 16 bits, and another adds pairs of those in 32."""
+
+    spare_registers = 2
 
     def add(self, simd: VectorBuilder, total: Any, weights: Any, inputs: Any) -> Any:
         return simd.builder.add(total, self._add_pairs(simd, self._multiply(simd, weights, inputs)))

@@ -11,12 +11,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from streamsvc_kernels.constants import BAND_PANELS, PANEL_ROWS
-from streamsvc_kernels.cpu.block_layout import BlockLayout
+from streamsvc_kernels.cpu.block_layout import LANE_BYTES, BlockLayout
 from streamsvc_kernels.cpu.calling import Task
 from streamsvc_kernels.cpu.compiled.blocks import Block, Run
 from streamsvc_kernels.cpu.compiled.linear import locate, write_band
-from streamsvc_kernels.cpu.compiled.quantised_tiles import BandProduct, emit_band_product
-from streamsvc_kernels.cpu.compiled.scalars import INT64, Array, jit
+from streamsvc_kernels.cpu.compiled.linking import call_linked
+from streamsvc_kernels.cpu.compiled.quantised_tiles import BandProduct, band_product_function
+from streamsvc_kernels.cpu.compiled.scalars import INT32, INT64, Array, jit
 from streamsvc_kernels.cpu.compiled.simd import LANES, VectorBuilder
 from streamsvc_kernels.encoding import RUN, Encoding
 
@@ -35,7 +36,7 @@ def linear(encoding: Encoding) -> Any:
         bands = len(panels) // BAND_PANELS
         sums = scratch[task.thread]
         distance = _PREFETCH_BYTES if tile == 0 else 0
-        multiply_band(sums, x[first_token:], tokens, panels, (band, bands + band, 2 * bands + band), distance)
+        multiply_band(sums, x[first_token:], tokens, panels, band, distance)
         write_band(out[first_token:], tokens, sums, band, bands, bias, first, end)
 
     return kernel
@@ -59,24 +60,29 @@ def _count_blocks(simd: VectorBuilder, encoding: Encoding, panels: Any) -> Any:
 
 def _band_product(encoding: Encoding) -> Any:
     @intrinsic
-    def multiply_band(_: Any, sums: Any, x: Any, _tokens: Any, panels: Any, band: Any, _distance: Any) -> Any:
+    def multiply_band(
+        _: Any, sums: Any, x: Any, _tokens: Any, panels: Any, _band: Any, _distance: Any
+    ) -> Any:
         def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
             simd = VectorBuilder(context, builder)
-            sums_value, x_value, tokens, panels_value, band_value, distance = args
+            sums_value, x_value, tokens, panels_value, band, distance = args
             inputs = simd.array(x, x_value)
             weights = simd.array(panels, panels_value)
             product = BandProduct(
                 sums=simd.array(sums, sums_value).data,
-                inputs=inputs.data,
+                inputs=builder.bitcast(inputs.data, INT32.as_pointer()),
                 input_stride=simd.last_dimension(inputs),
                 tokens=tokens,
-                panels=tuple(simd.row(weights, panel) for panel in cgutils.unpack_tuple(builder, band_value)),
+                weights=simd.row(weights, band),
+                panel_stride=builder.udiv(
+                    builder.mul(*cgutils.unpack_tuple(builder, weights.shape)), INT64(BAND_PANELS)
+                ),
                 blocks=_count_blocks(simd, encoding, weights),
                 prefetch_distance=distance,
             )
-            emit_band_product(simd, encoding, product)
+            call_linked(builder, band_product_function(encoding), list(product))
 
-        return types.void(sums, x, types.int64, panels, band, types.int64), emit
+        return types.void(sums, x, types.int64, panels, types.int64, types.int64), emit
 
     return multiply_band
 
@@ -101,8 +107,9 @@ def _row_unpacker(encoding: Encoding) -> Any:
                     run = Run(block, run_number)
                     place = simd.offset(floats, (block_number, encoding.block), (run_number, RUN))
                     for column in range(RUN):
+                        quad, within_quad = divmod(column, LANE_BYTES)
                         group = column // (encoding.group or RUN)
-                        values = builder.fmul(run.scales(group), run.float_levels(column))
+                        values = builder.fmul(run.scales(group), run.levels(run.codes(quad), within_quad))
                         if encoding.offset_type:
                             values = builder.fadd(values, run.offsets(group))
                         builder.store(builder.extract_element(values, lane), simd.offset(place, column))

@@ -4,6 +4,7 @@ Numba's own vectoriser neither keeps a tile of sums in registers nor uses the bf
 LLVM lowers these vectors to whatever the processor has: AVX-512, AVX2, SSE or NEON.
 """
 
+import math
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
@@ -53,6 +54,8 @@ class VectorBuilder:
         """`pointer` plus each term, in elements. A term is a number, or a tuple of factors."""
         for term in terms:
             factors = term if isinstance(term, tuple) else (term,)
+            if all(isinstance(factor, int) for factor in factors):
+                factors = (math.prod(factors),)
             values = [INT64(factor) if isinstance(factor, int) else factor for factor in factors]
             pointer = self.builder.gep(pointer, [reduce(self.builder.mul, values)])
         return pointer

@@ -38,7 +38,7 @@ def pass_width(tokens: int, spare_registers: int = 1) -> int:
         return tokens * width + min(tokens, width) + spare_registers  # the sums, and their operands
 
     divisors = [width for width in range(1, _BAND_VECTORS + 1) if _BAND_VECTORS % width == 0]
-    return max(width for width in divisors if registers_needed(width) <= TARGET.registers)
+    return max((width for width in divisors if registers_needed(width) <= TARGET.registers), default=1)
 
 
 SINGLE_PASS_ROWS = max(rows for rows in range(1, TILE_ROWS + 1) if pass_width(rows) == _BAND_VECTORS)

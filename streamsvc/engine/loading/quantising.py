@@ -1,0 +1,92 @@
+"""`--quantize`: chooses how many bits each matrix gets, and quantises it as it is read."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from torch import Tensor
+
+from streamsvc.backends.local.messages import Quantize
+from streamsvc.engine.loading.checkpoint import Checkpoint, StoredTensor
+from streamsvc.engine.loading.progress import CompileProgress, Report
+from streamsvc.engine.loading.weight_cache import WeightCache
+from streamsvc_kernels.cpu.quantiser import encoding_for, quantise
+from streamsvc_kernels.encoding import RUN
+from streamsvc_kernels.quantised import QuantisedRows
+
+ALREADY_QUANTISED = "--quantize is for a model of floats, and this one is quantised already"
+
+_BITS_PER_WEIGHT = {"int8": 8.5, "int4": 5.0}  # on average, with scales
+_LAYER_NUMBER = re.compile(r"\.(\d+)\.")
+_EMBEDDING = "embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_ROUTERS = (".gate.weight", "router.weight")  # a small error there picks another expert
+
+
+def quantised_bytes(mode: Quantize, weights: int) -> int:
+    """About how much this many weights will take."""
+    return int(weights * _BITS_PER_WEIGHT[mode] / 8)
+
+
+class Quantiser:
+    """`files` are the checkpoint's, and `names` those of all its tensors."""
+
+    def __init__(self, mode: Quantize, files: list[Path], names: Collection[str], report: Report) -> None:
+        self._mode = mode
+        self._cache = WeightCache(files, mode, report)
+        self._listener = CompileProgress(report)
+        self._is_tied = not any(name.endswith(_HEAD) for name in names)
+        self._layers = 1 + max(filter(None, map(_layer_of, names)), default=0)
+
+    def takes(self, name: str, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 2 and shape[1] % RUN == 0 and not name.endswith(_ROUTERS)
+
+    def quantised(self, name: str, shape: tuple[int, ...], read: Callable[[], Tensor]) -> QuantisedRows:
+        """`read` is called only if the cache lacks the matrix."""
+        encoding = encoding_for(self.bits_for(name), shape[1])
+        matrix = self._cache.load(name, encoding)
+        if matrix is None or (matrix.rows, matrix.columns) != shape:
+            matrix = quantise(read(), encoding, self._listener)
+            self._cache.store(name, matrix)
+        return matrix
+
+    def bits_for(self, name: str) -> int:
+        """Under int4, the matrices whose errors cost the most get more bits."""
+        if self._mode == "int8":
+            return 8
+        if name.endswith((_HEAD, "v_proj.weight")) or (name.endswith(_EMBEDDING) and self._is_tied):
+            return 6
+        layer = _layer_of(name)
+        if name.endswith("down_proj.weight") and layer is not None and self._is_sensitive(layer):
+            return 5
+        return 4
+
+    def _is_sensitive(self, layer: int) -> bool:
+        """The first and the last eighth of the layers, and every third between them."""
+        eighth = math.ceil(self._layers / 8)
+        return layer < eighth or layer >= self._layers - eighth or (layer - eighth) % 3 == 2
+
+
+class QuantisingCheckpoint:
+    """A checkpoint of floats, whose matrices come out quantised."""
+
+    def __init__(self, source: Checkpoint, quantiser: Quantiser) -> None:
+        self.names = source.names
+        self._source = source
+        self._quantiser = quantiser
+
+    def read(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        def read_floats() -> Tensor:
+            weights = self._source.read(name, shape)
+            assert isinstance(weights, Tensor)
+            return weights
+
+        if self._quantiser.takes(name, shape):
+            return self._quantiser.quantised(name, shape, read_floats)
+        return read_floats()
+
+
+def _layer_of(name: str) -> int | None:
+    found = _LAYER_NUMBER.search(name)
+    return int(found[1]) if found else None
