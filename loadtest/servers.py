@@ -47,6 +47,11 @@ class Server(NamedTuple):
         """The server's memory, and then its children's. Libraries that they share are counted for each."""
         return [_resident_pages(pid) * os.sysconf("SC_PAGE_SIZE") for pid in (self.pid, *self.children())]
 
+    def peak_resident_bytes(self) -> int:
+        """An upper bound, since each process may have had its peak at another time."""
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in (self.pid, *self.children()))
+        return sum(int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 for status in statuses)
+
     async def resident_bytes_during(self, task: asyncio.Task[Any], interval: float) -> list[int]:
         """A sample every `interval` seconds, until the task ends."""
         samples: list[int] = []

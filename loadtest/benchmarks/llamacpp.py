@@ -2,7 +2,8 @@
 
 python -m loadtest.benchmarks.llamacpp [MODEL] --llama-server PROGRAM --gguf FILE
 
-It starts both servers, and times them through streamed chat completions.
+It starts the servers, and times them through streamed chat completions. Without MODEL, we serve the GGUF too.
+For a quantised file llama.cpp also runs with `--no-repack`, and each measure takes the better of the two.
 """
 
 import argparse
@@ -13,14 +14,14 @@ import secrets
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import uvloop
-from safetensors import safe_open
 
 from loadtest.benchmarks.machine import MachineLimits, measure_limits
 from loadtest.drivers import connect
@@ -28,7 +29,8 @@ from loadtest.load import Load, LoadGenerator, Observations
 from loadtest.measures import Spread
 from loadtest.servers import Server, start
 from loadtest.workloads import Workload
-from streamsvc.pipeline.model_files import ModelFiles
+from streamsvc.engine.loading.gguf_tensors import FLOAT_TYPES, stored_size
+from streamsvc.gguf.parts import GgufModel
 
 STREAMS = 8
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # so that the first token is text
@@ -50,20 +52,24 @@ class Cost(NamedTuple):
 
     layer_weights: int
     head_weights: int
+    bytes_read: int  # in a step
+    is_quantised: bool
 
     def step_seconds(self, limits: MachineLimits, tokens: float, sampled: int) -> float:
         operations = 2 * (tokens * self.layer_weights + sampled * self.head_weights)
-        return limits.seconds(2 * (self.layer_weights + self.head_weights), operations)
+        return limits.seconds(self.bytes_read, operations, int8=self.is_quantised)
 
 
-def _cost_of(folder: Path) -> Cost:
-    sizes: dict[str, int] = {}
-    for file in folder.glob("model*.safetensors"):
-        with safe_open(file, framework="numpy") as tensors:
-            names = tensors.keys()
-            sizes |= {name: math.prod(tensors.get_slice(name).get_shape()) for name in names}
-    layers = sum(size for name, size in sizes.items() if ".layers." in name)
-    return Cost(layers, sizes["model.embed_tokens.weight"])
+def _cost_of(gguf: Path) -> Cost:
+    tensors = GgufModel.open(gguf).tensors
+    layers = [entry for name, entry in tensors.items() if name.startswith("blk.")]
+    head = tensors.get("output.weight") or tensors["token_embd.weight"]
+    return Cost(
+        layer_weights=sum(math.prod(entry.shape) for entry in layers),
+        head_weights=math.prod(head.shape),
+        bytes_read=sum(map(stored_size, [*layers, head])),
+        is_quantised=any(entry.type_id not in FLOAT_TYPES for entry in layers),
+    )
 
 
 def _limit_rates(cost: Cost, limits: MachineLimits, streams_prefill: float) -> Rates:
@@ -107,11 +113,11 @@ async def _measure(server: Server) -> tuple[Rates, int]:
 
 
 @contextmanager
-def _llama_server(program: str, gguf: str) -> Iterator[Server]:
+def _llama_server(program: str, gguf: Path, extra_options: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     threads = len(os.sched_getaffinity(0))
-    options = f"--host 127.0.0.1 --port {port} -t {threads} -np {STREAMS} -c 16384".split()
+    options = f"--host 127.0.0.1 --port {port} -t {threads} -np {STREAMS} -c 16384 {extra_options}".split()
     with subprocess.Popen([program, "-m", gguf, *options], stderr=subprocess.DEVNULL) as process:
         try:
             yield Server(f"127.0.0.1:{port}", process.pid)
@@ -119,20 +125,26 @@ def _llama_server(program: str, gguf: str) -> Iterator[Server]:
             process.terminate()
 
 
-async def _compare(ours: Server, theirs: Server, cost: Cost, rounds: int) -> None:
+async def _wait_until_healthy(server: Server) -> None:
     try:
         async with asyncio.timeout(300):
-            while not await theirs.is_healthy():  # noqa: ASYNC110 (it has no other way to tell us)
+            while not await server.is_healthy():  # noqa: ASYNC110 (it has no other way to tell us)
                 await asyncio.sleep(0.5)
     except TimeoutError:
         sys.exit("llama-server did not start")
-    for server in (ours, theirs):
+
+
+async def _compare(ours: Server, rivals: list[Server], cost: Cost, rounds: int) -> None:
+    servers = [ours, *rivals]
+    for server in servers:
+        await _wait_until_healthy(server)
+    for server in servers:
         await _observe(server, _MANY_STREAMS, 1)  # a program's first seconds are slow
 
-    results: dict[Server, list[Rates]] = {ours: [], theirs: []}
+    results: dict[Server, list[Rates]] = {server: [] for server in servers}
     limits, computed = [], {}
     for number in range(rounds):
-        for server in (theirs, ours) if number % 2 else (ours, theirs):
+        for server in reversed(servers) if number % 2 else servers:
             limits.append(measure_limits())
             rates, computed[server] = await _measure(server)
             results[server].append(rates)
@@ -141,29 +153,40 @@ async def _compare(ours: Server, theirs: Server, cost: Cost, rounds: int) -> Non
     # A shared machine drifts, and only its best moment is a bound.
     highest = MachineLimits(*(max(values) for values in zip(*limits, strict=True)))
     best = _limit_rates(cost, highest, computed[ours])
-    print(f"Limits: {highest.bytes_per_second / 1e9:.1f} GB/s, {highest.flops / 1e9:.0f} GFLOP/s")
+    print(
+        f"Limits: {highest.bytes_per_second / 1e9:.1f} GB/s, {highest.flops / 1e9:.0f} GFLOP/s,"
+        f" {highest.int8_operations / 1e9:.0f} billion int8 operations a second"
+    )
     print(f"{'Tokens/s':10}{'streamsvc':>10}{'llama.cpp':>11}{'Limit':>8}{'Share':>7}  Ratio")
     for index, name in enumerate(("Prefill", "Decoding", f"{STREAMS} streams")):
-        pairs = [(a[index], b[index]) for a, b in zip(results[ours], results[theirs], strict=True)]
-        own, other = (median(values) for values in zip(*pairs, strict=True))
-        ratio = Spread.of([a / b for a, b in pairs])
+        own_rates, *rival_rates = ([rates[index] for rates in results[server]] for server in servers)
+        other_rates = max(rival_rates, key=median)
+        ratio = Spread.of([own / other for own, other in zip(own_rates, other_rates, strict=True)])
+        own, other = median(own_rates), median(other_rates)
         print(f"{name:10}{own:10.2f}{other:11.2f}{best[index]:8.1f}{own / best[index]:7.0%}  {ratio}")
-    weights = 2 * (cost.layer_weights + cost.head_weights)
-    print(f"streamsvc has {ours.resident_bytes() / 1e9:.2f} GB resident; a step reads {weights / 1e9:.2f} GB")
+    print(
+        f"streamsvc has {ours.resident_bytes() / 1e9:.2f} GB resident, and its processes' peaks add up to"
+        f" {ours.peak_resident_bytes() / 1e9:.2f} GB. A step reads {cost.bytes_read / 1e9:.2f} GB."
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B", help="with 16-bit weights")
+    parser.add_argument("model", nargs="?", help="the GGUF's model in another form, for streamsvc")
     parser.add_argument("--llama-server", required=True, metavar="PROGRAM")
-    parser.add_argument("--gguf", required=True, metavar="FILE", help="the same model, for llama.cpp")
+    parser.add_argument("--gguf", required=True, type=Path, metavar="FILE")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with (
-        start("streamsvc", "serve", args.model) as ours,
-        _llama_server(args.llama_server, args.gguf) as theirs,
-    ):
-        uvloop.run(_compare(ours, theirs, _cost_of(ModelFiles.find(args.model).folder), args.rounds))
+    cost = _cost_of(args.gguf)
+    with ExitStack() as running:
+        started = time.perf_counter()
+        ours = running.enter_context(start("streamsvc", "serve", args.model or str(args.gguf)))
+        print(f"streamsvc was ready in {time.perf_counter() - started:.1f} s")
+        rivals = [
+            running.enter_context(_llama_server(args.llama_server, args.gguf, options))
+            for options in (["", "--no-repack"] if cost.is_quantised else [""])
+        ]
+        uvloop.run(_compare(ours, rivals, cost, args.rounds))
 
 
 if __name__ == "__main__":

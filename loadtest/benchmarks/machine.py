@@ -22,6 +22,7 @@ _PREFETCH_LINES = 4
 _CHAINS = 12  # independent sums: enough to hide an instruction's latency
 _ITERATIONS = 20_000_000
 _TRIES = 5
+_SUM_FIRST = ("sum", "factor", "factor")
 
 _LOOP = """
 {declarations}
@@ -45,16 +46,23 @@ exit:
 class MachineLimits(NamedTuple):
     bytes_per_second: float
     flops: float  # with the instruction that suits bfloat16 weights best
+    int8_operations: float  # a second, counted like `flops`
 
-    def seconds(self, bytes_read: float, operations: float) -> float:
+    def seconds(self, bytes_read: float, operations: float, *, int8: bool) -> float:
         """The least that a step can take, if reading and multiplying overlap perfectly."""
-        return max(bytes_read / self.bytes_per_second, operations / self.flops)
+        return max(
+            bytes_read / self.bytes_per_second, operations / (self.int8_operations if int8 else self.flops)
+        )
 
 
 def measure_limits() -> MachineLimits:
     memory = np.ones(_BYTES_READ + 64, np.uint8)
     aligned = memory.ctypes.data + -memory.ctypes.data % 64
-    return MachineLimits(max(_read_rate(aligned, streams) for streams in _STREAM_COUNTS), _multiply_rate())
+    return MachineLimits(
+        bytes_per_second=max(_read_rate(aligned, streams) for streams in _STREAM_COUNTS),
+        flops=_multiply_rate(_float_instruction()),
+        int8_operations=_multiply_rate(_int8_instruction()),
+    )
 
 
 def _read_rate(address: int, streams: int) -> float:
@@ -80,29 +88,56 @@ def _read_rate(address: int, streams: int) -> float:
     )
 
 
-def _multiply_rate() -> float:
+class _Instruction(NamedTuple):
+    function: str  # LLVM's name for it
+    sum_type: str
+    factor_type: str
+    operands: tuple[str, ...]  # each is "sum" or "factor"
+    products: int  # in one instruction
+
+
+def _float_instruction() -> _Instruction:
     target = host_target()
     floats = f"<{target.lanes} x float>"
     if target.multiplies_bfloat16:
-        factor, products = "<32 x bfloat>", 32
-        function = "@llvm.x86.avx512bf16.dpbf16ps.512"
-        parameters = f"{floats}, {factor}, {factor}"
-        arguments = f"{floats} SUM, {factor} %x, {factor} %x"
-    else:
-        factor, products = floats, target.lanes
-        function = f"@llvm.fmuladd.v{target.lanes}f32"
-        parameters = f"{floats}, {floats}, {floats}"
-        arguments = f"{floats} %x, {floats} %x, {floats} SUM"
+        return _Instruction("llvm.x86.avx512bf16.dpbf16ps.512", floats, "<32 x bfloat>", _SUM_FIRST, 32)
+    return _Instruction(f"llvm.fmuladd.v{target.lanes}f32", floats, floats, _SUM_FIRST[::-1], target.lanes)
+
+
+def _int8_instruction() -> _Instruction:
+    """Without a dot product, this counts the multiplications alone, so the limit is a little high."""
+    target = host_target()
+    ints = f"<{target.lanes} x i32>"
+    if target.has("avx512vnni") or target.has("avxvnni"):
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * target.lanes}"
+        return _Instruction(name, ints, ints, _SUM_FIRST, 4 * target.lanes)
+    if target.has("dotprod"):
+        return _Instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", "<4 x i32>", "<16 x i8>", _SUM_FIRST, 16)
+    if target.has("avx2"):  # the same unit multiplies bytes, twice as many at a time
+        name = "avx512.pmulh.w.512" if target.lanes == 16 else "avx2.pmulh.w"
+        shorts = f"<{2 * target.lanes} x i16>"
+        return _Instruction(f"llvm.x86.{name}", shorts, shorts, ("sum", "factor"), 4 * target.lanes)
+    return _float_instruction()
+
+
+def _multiply_rate(instruction: _Instruction) -> float:
+    function, sum_type, factor_type, operands, products = instruction
+    parameters = ", ".join(sum_type if operand == "sum" else factor_type for operand in operands)
+
+    def call(chain: int) -> str:
+        values = {"sum": f"{sum_type} %sum{chain}", "factor": f"{factor_type} %x"}
+        return f"call {sum_type} @{function}({', '.join(values[operand] for operand in operands)})"
+
     chains = range(_CHAINS)
-    loads = [f"%x = load volatile {factor}, ptr %base, align 1"]
-    loads += [f"%first{n} = load volatile {floats}, ptr %base, align 1" for n in chains]
-    body = [f"%sum{n} = phi {floats} [%first{n}, %entry], [%new{n}, %loop]" for n in chains]
-    body += [f"%new{n} = call {floats} {function}({arguments.replace('SUM', f'%sum{n}')})" for n in chains]
+    loads = [f"%x = load volatile {factor_type}, ptr %base, align 1"]
+    loads += [f"%first{n} = load volatile {sum_type}, ptr %base, align 1" for n in chains]
+    body = [f"%sum{n} = phi {sum_type} [%first{n}, %entry], [%new{n}, %loop]" for n in chains]
+    body += [f"%new{n} = {call(n)}" for n in chains]
     source = _LOOP.format(
-        declarations=f"declare {floats} {function}({parameters})",
+        declarations=f"declare {sum_type} @{function}({parameters})",
         before="\n".join(loads),
         body="\n".join(body),
-        after="\n".join(f"store volatile {floats} %new{n}, ptr %base, align 1" for n in chains),
+        after="\n".join(f"store volatile {sum_type} %new{n}, ptr %base, align 1" for n in chains),
     )
     zeros = np.zeros((_THREADS, 64), np.uint8)
     seconds = _best_seconds(source, lambda thread: zeros[thread].ctypes.data, _ITERATIONS)

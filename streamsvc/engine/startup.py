@@ -69,7 +69,7 @@ def load_engine(path: Path, options: EngineOptions, report: Report) -> Engine:
         report(Progress(f"Using the fallback path (transformers' model code), since {reason}"))
     else:
         report(Progress(f"Using the fast path (streamsvc's own code for {source.config.model_type})"))
-        return build_engine(_load_model(source, options, device, report), options, report)
+        return build_engine(load_model(source, options, device, report), options, report)
     from streamsvc.engine.fallback.startup import load_fallback_engine
 
     return load_fallback_engine(path, options, device, report)
@@ -93,7 +93,7 @@ def _weight_bytes(source: ModelSource, options: EngineOptions, dtype: torch.dtyp
     return source.weight_bytes(dtype)
 
 
-def _load_model(source: ModelSource, options: EngineOptions, device: torch.device, report: Report) -> Model:
+def load_model(source: ModelSource, options: EngineOptions, device: torch.device, report: Report) -> Model:
     config = source.config
     dtype = pick_dtype(options, config.stored_dtype, device)
     checkpoint = source.open_checkpoint()

@@ -1,13 +1,17 @@
 """The CPU's kernels for quantised matrices, in each variant that a processor may get."""
 
+import json
+import os
 import platform
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 from streamsvc_kernels.cpu.quantised_panels import QuantisedPanels
-from streamsvc_kernels.cpu.target import CpuTarget, host_target
+from streamsvc_kernels.cpu.target import ENVIRONMENT_VARIABLE, CpuTarget, host_target
 from streamsvc_kernels.encoding import Encoding
 from streamsvc_kernels.matrix import FloatMatrix, Layout, StackedMatrix
 from streamsvc_kernels.quantised import QuantisedRows
@@ -114,9 +118,44 @@ def test_linear_is_right_and_a_row_does_not_depend_on_its_batch(name):
 )
 def test_each_x86_variant_gives_the_same(variant, name):
     features, _ = X86_VARIANTS[variant]
-    if not all(HOST.has(feature[1:]) for feature in features.split(",")):
-        features = AVX2  # this processor can't run the variant, so it runs the nearest
-    check_linear(ENCODINGS[name], CpuTarget.of("x86-64", features))
+    target = CpuTarget.of("x86-64", features)
+    if all(HOST.has(feature[1:]) for feature in features.split(",")):
+        check_linear(ENCODINGS[name], target)
+    else:  # this processor can only compile it
+        assert "vpmaddubsw" in assembly(ENCODINGS[name], target, "x86_64-linux-gnu")
+
+
+def assembly(encoding, target, triple):
+    """The inner loop, compiled in a process of its own, since the emitter reads its target on import."""
+    script = """
+import json, sys
+import llvmlite.binding as llvm
+from streamsvc_kernels.cpu.compiled import linking, quantised_tiles, scalars
+from streamsvc_kernels.encoding import Encoding
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(*scalars.TARGET[:2], opt=3)
+function = quantised_tiles.band_product_function(Encoding(*json.loads(sys.argv[2])))
+print(machine.emit_assembly(linking.simplified(function.module, machine)))
+"""
+    command = [sys.executable, "-c", script, triple, json.dumps(encoding)]
+    environment = os.environ | {ENVIRONMENT_VARIABLE: json.dumps(target)}
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "instructions"),
+    [
+        ("aarch64-linux-gnu", "neoverse-n1", "+neon,+dotprod", ["sdot", "tbl"]),
+        ("x86_64-linux-gnu", "alderlake", f"{AVX2},+avxvnni", ["vpdpbusd", "vpshufb"]),
+        ("x86_64-linux-gnu", "cascadelake", f"{AVX512},+avx512vnni", ["vpdpbusd", "vpshufb"]),
+    ],
+    ids=["arm", "avx-vnni", "avx512-vnni"],
+)
+def test_the_dot_product_compiles_for_other_processors(triple, cpu, features, instructions):
+    code = assembly(ENCODINGS["IQ4_XS"], CpuTarget.of(cpu, features), triple)
+    for instruction in instructions:
+        assert code.count(instruction) >= 48
 
 
 def test_parts_may_differ_in_encoding_and_in_column_order():

@@ -23,7 +23,7 @@ def linear(
 ) -> None:
     """A task multiplies a tile of tokens by a band of weights.
 
-    The matrix gives the outputs from `first` to `end`. `bias` is for all outputs, and is empty if there is none.
+    The matrix gives the outputs from `first` to `end`. `bias` has all outputs, or is empty.
 
     Consecutive tasks share a band, so it comes from memory once and then from the cache. A band has one
     panel from each third of the matrix. So a thread that goes from band to band reads three unbroken
