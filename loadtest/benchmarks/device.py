@@ -13,7 +13,9 @@ from torch import Tensor
 from streamsvc.engine.running import cuda_graphs
 from streamsvc.engine.running.tensor_runner import TensorRunner
 from streamsvc_kernels.constants import PAGE_SIZE
+from streamsvc_kernels.matrix import Matrix, StackedMatrix
 from streamsvc_kernels.ops import Ops
+from streamsvc_kernels.quantised import QuantisedRows
 
 
 class OperationCost(NamedTuple):
@@ -78,6 +80,12 @@ def _call_each(calls: list[Callable[[], object]]) -> None:
         call()
 
 
+def _matrix_bytes(matrix: Matrix) -> int:
+    if isinstance(matrix, StackedMatrix):
+        return sum(map(_matrix_bytes, matrix.parts))
+    return matrix.nbytes if isinstance(matrix, QuantisedRows) else matrix.dense().nbytes
+
+
 def _bytes_moved(name: str, args: tuple[Any, ...], result: Tensor | None) -> int:
     """What the operation can't avoid reading or writing."""
     match name, args:
@@ -85,7 +93,7 @@ def _bytes_moved(name: str, args: tuple[Any, ...], result: Tensor | None) -> int
             token_bytes = 2 * cache.keys[0].nbytes // PAGE_SIZE
             return int(2 * q.nbytes + sequences.lengths.sum().item() * token_bytes)
         case "linear", (x, weight, _) if result is not None:
-            return int(x.nbytes + weight.codes.nbytes + result.nbytes)
+            return int(x.nbytes + _matrix_bytes(weight) + result.nbytes)
         case "rope_and_store", (qkv, *_):
             return int(2 * qkv.nbytes)
         case "add_rms_norm", (_, residual, *_):

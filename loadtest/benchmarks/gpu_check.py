@@ -2,7 +2,8 @@
 
 It runs the kernel, engine and socket tests on the card. Then it builds engines with random weights in
 the shapes of real models, requires that they pass the start-up self-check, and times them against
-their targets. `--rehearse` takes the same measures of a tiny model on the CPU, where they mean nothing.
+their targets. The largest shape is also checked and timed with 8-bit, FP8 and 4-bit weights.
+`--rehearse` takes the same measures of a tiny model on the CPU, where they mean nothing.
 """
 
 import argparse
@@ -17,7 +18,14 @@ from typing import Any, NamedTuple
 import torch
 
 from loadtest.benchmarks.device import copy_bandwidth, operation_costs, seconds_per_call
-from loadtest.benchmarks.shapes import QWEN3, TINY, RandomCheckpoint, transformers_model
+from loadtest.benchmarks.shapes import (
+    QUANTISATIONS,
+    QWEN3,
+    TINY,
+    Quantisation,
+    RandomCheckpoint,
+    transformers_model,
+)
 from streamsvc.backends.interface import Job, Sampling
 from streamsvc.backends.local.messages import EngineOptions, Progress
 from streamsvc.engine.core import Engine
@@ -56,6 +64,10 @@ _EXCLUDED_TEST_WORDS = [
 _GREEDY = Sampling()
 _TOP_K_TOP_P = Sampling(temperature=0.6, top_k=20, top_p=0.95)
 
+# Quantised weights matter most in small batches, and an engine with fewer graphs starts sooner.
+_QUANTISED_MAX_RUNNING = 64
+_QUANTISED_OPTIONS = EngineOptions(max_running=_QUANTISED_MAX_RUNNING, kv_cache_size=2**32)
+
 
 class Scale(NamedTuple):
     """Where the measurements run, and how large they are."""
@@ -65,6 +77,7 @@ class Scale(NamedTuple):
     tokens: int  # the length of a prompt, and of its reply
     long_prompt_tokens: int
     copied_bytes: int
+    quantisations: tuple[str, ...]
 
 
 _CARD = Scale(
@@ -73,9 +86,15 @@ _CARD = Scale(
     tokens=128,
     long_prompt_tokens=4096,
     copied_bytes=2**30,
+    quantisations=tuple(QUANTISATIONS),
 )
 _REHEARSAL = Scale(
-    torch.device("cpu"), batch_sizes=(1, 4), tokens=8, long_prompt_tokens=64, copied_bytes=2**20
+    torch.device("cpu"),
+    batch_sizes=(1, 4),
+    tokens=8,
+    long_prompt_tokens=64,
+    copied_bytes=2**20,
+    quantisations=("Q4_K and Q6_K",),
 )
 
 
@@ -101,10 +120,10 @@ def _random_prompts(count: int, length: int) -> list[list[int]]:
     return [random.choices(range(1000), k=length) for _ in range(count)]
 
 
-def _engine_for(model: Model) -> Engine:
+def _engine_for(model: Model, options: EngineOptions) -> Engine:
     """A rehearsal uses the card's runner too, but over the reference operations."""
     if model.device.type == "cuda":
-        return build_engine(model, EngineOptions(), _exit_on_warning)
+        return build_engine(model, options, _exit_on_warning)
     capacity = Capacity(max_running=max(_REHEARSAL.batch_sizes), pages=64, max_len=model.max_len)
     runner = TensorRunner(model, reference, model.allocate_caches(capacity.pages), capacity)
     return Engine(runner, token_budget=model.max_len, overlap=True)
@@ -186,18 +205,26 @@ def _print_one_stream_verdicts(name: str, step_seconds: float, bandwidth_share: 
         _print_verdict("at most 1.3 ms a token", f"{step_seconds * 1e3:.2f} ms", met=step_seconds <= 1.3e-3)
 
 
-@torch.inference_mode()
-def _measure_engine(name: str, shape: dict[str, Any], scale: Scale, bandwidth: float) -> float:
-    """Print an engine's figures. Return its tokens a second for the largest batch, prefill included."""
+def _start_engine(
+    name: str, shape: dict[str, Any], scale: Scale, quantisation: Quantisation | None = None
+) -> tuple[Engine, int]:
+    """An engine with random weights, and the bytes of them that a step reads."""
     start = time.perf_counter()
-    checkpoint = RandomCheckpoint(scale.device)
+    checkpoint = RandomCheckpoint(scale.device, quantisation)
     weights = WeightReader(checkpoint, torch.bfloat16, scale.device, Layout.ROWS)
-    engine = _engine_for(build_model(parse_config(shape), weights, max_len=2 * scale.long_prompt_tokens))
+    model = build_model(parse_config(shape), weights, max_len=2 * scale.long_prompt_tokens)
+    engine = _engine_for(model, _QUANTISED_OPTIONS if quantisation else EngineOptions())
     step_bytes = sum(checkpoint.bytes_by_name.values())
     if not shape["tie_word_embeddings"]:  # a step reads only its own tokens' rows of the embedding
         step_bytes -= checkpoint.bytes_by_name["model.embed_tokens.weight"]
     print(f"{name}: ready in {time.perf_counter() - start:.0f} s, {step_bytes / 1e9:.1f} GB read a step")
+    return engine, step_bytes
 
+
+@torch.inference_mode()
+def _measure_engine(name: str, shape: dict[str, Any], scale: Scale, bandwidth: float) -> float:
+    """Print an engine's figures. Return its tokens a second for the largest batch, prefill included."""
+    engine, step_bytes = _start_engine(name, shape, scale)
     _measure_prefill(engine, scale.long_prompt_tokens)
     for batch_size in scale.batch_sizes:
         timing = _measure_decoding(engine, batch_size, scale)
@@ -206,6 +233,26 @@ def _measure_engine(name: str, shape: dict[str, Any], scale: Scale, bandwidth: f
                 name, timing.step, bandwidth_share=step_bytes / timing.step / bandwidth
             )
     return scale.batch_sizes[-1] * scale.tokens / timing.total
+
+
+@torch.inference_mode()
+def _measure_quantised(
+    name: str, shape: dict[str, Any], quantisation: Quantisation, scale: Scale, bandwidth: float
+) -> None:
+    engine, _ = _start_engine(name, shape, scale, quantisation)
+    _measure_prefill(engine, scale.long_prompt_tokens)
+    for batch_size in (size for size in scale.batch_sizes if size <= _QUANTISED_MAX_RUNNING):
+        step = _time_batch(engine, _random_prompts(batch_size, scale.tokens), scale.tokens).step
+        linear = operation_costs(_runner_of(engine), batch_size)["linear"]
+        print(f"  batch {batch_size}: {step * 1e3:.2f} ms a step, {batch_size / step:,.0f} tokens/s")
+        rate = f"{linear.bytes_per_second / 1e9:,.0f} GB/s"
+        share = f"{linear.bytes_per_second / bandwidth:.0%} of copy bandwidth"
+        print(f"    linear {linear.seconds * 1e3:.3f} ms, {rate}, {share}", flush=True)
+
+
+def _free_device_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _transformers_rate(shape: dict[str, Any], scale: Scale) -> float:
@@ -241,8 +288,14 @@ def _measure_shapes(shapes: dict[str, dict[str, Any]], scale: Scale) -> None:
     our_rates = {}
     for name, shape in shapes.items():
         our_rates[name] = _measure_engine(name, shape, scale, bandwidth)
-        gc.collect()
-        torch.cuda.empty_cache()
+        _free_device_memory()
+
+    if shapes:
+        largest = max(shapes, key=lambda name: shapes[name]["hidden_size"])
+        for label in scale.quantisations:
+            quantisation = QUANTISATIONS[label]
+            _measure_quantised(f"{largest} in {label}", shapes[largest], quantisation, scale, bandwidth)
+            _free_device_memory()
 
     for name in shapes.keys() - {"8B"}:
         ours = our_rates[name]

@@ -4,9 +4,12 @@
 """
 
 import argparse
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from streamsvc_kernels.encoding import Encoding, largest_block
+from streamsvc_kernels.quantised import QuantisedRows
 
 _QWEN3_COMMON = {
     "model_type": "qwen3",
@@ -47,19 +50,79 @@ TINY = {
 }
 
 
+class Quantisation(NamedTuple):
+    encoding: Encoding
+    wider_encoding: Encoding | None = None  # for `_WIDER_TENSORS`
+
+
+QUANTISATIONS = {
+    "Q8_0": Quantisation(Encoding(8, 32, zero=128)),
+    "FP8": Quantisation(Encoding(8, 128, "e4m3", scale_type="float32")),
+    "GPTQ": Quantisation(Encoding(4, 128, zero=8)),
+    "Q4_K and Q6_K": Quantisation(
+        Encoding(4, 256, offset_type="float16", group=32), Encoding(6, 256, zero=32, group=16)
+    ),
+}
+_WIDER_TENSORS = ("v_proj.weight", "lm_head.weight")
+
+_WEIGHT_SPREAD = 0.02
+_UNEVEN_LEVEL_SPREADS = {"e4m3": 100, "iq4_nl": 70, "e2m1": 6}  # roughly, if all codes are equally likely
+_LARGEST_MULTIPLIER = 63
+
+
+def random_quantised(encoding: Encoding, rows: int, columns: int, device: torch.device) -> QuantisedRows:
+    """Weights with about a real model's spread. A block that is too wide for the matrix is narrowed."""
+    encoding = encoding._replace(block=min(encoding.block, largest_block(columns)))
+
+    def plane(bits: int) -> torch.Tensor:
+        return torch.randint(256, (rows, columns * bits // 8), dtype=torch.uint8, device=device)
+
+    def block_factors(type_name: str, spread: float) -> torch.Tensor:
+        factors = torch.randn(rows, columns // encoding.block, device=device) * spread
+        return (factors / _LARGEST_MULTIPLIER if encoding.group else factors).to(getattr(torch, type_name))
+
+    def multipliers(group: int) -> torch.Tensor:
+        limits = (-_LARGEST_MULTIPLIER, _LARGEST_MULTIPLIER + 1)
+        return torch.randint(*limits, (rows, columns // group), dtype=torch.int8, device=device)
+
+    low_plane = plane(encoding.low_bits)
+    if encoding.levels == "e4m3":
+        low_plane.masked_fill_(low_plane & 127 == 127, 0)  # those codes are NaN
+    level_spread = _UNEVEN_LEVEL_SPREADS.get(encoding.levels, 2**encoding.bits / 3)
+    return QuantisedRows(
+        encoding,
+        low_plane,
+        scales=block_factors(encoding.scale_type, _WEIGHT_SPREAD / level_spread),
+        high_plane=plane(encoding.high_bits) if encoding.high_bits else None,
+        offsets=block_factors(encoding.offset_type, _WEIGHT_SPREAD / 2) if encoding.offset_type else None,
+        group_scales=multipliers(encoding.group) if encoding.group else None,
+        group_offsets=multipliers(encoding.group) if encoding.group and encoding.offset_type else None,
+    )
+
+
 class RandomCheckpoint:
     """A checkpoint that makes up, on the device, whichever tensor it is asked for."""
 
     names = ()
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, quantisation: Quantisation | None = None) -> None:
         self._device = device
+        self._quantisation = quantisation
         self.bytes_by_name: dict[str, int] = {}
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | QuantisedRows:
+        tensor = self._make_up(name, shape)
         self.bytes_by_name[name] = tensor.nbytes
-        return tensor.normal_(mean=1.0 if "norm" in name else 0.0, std=0.02)
+        return tensor
+
+    def _make_up(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | QuantisedRows:
+        if self._quantisation and len(shape) == 2:
+            encoding, wider_encoding = self._quantisation
+            if wider_encoding and name.endswith(_WIDER_TENSORS):
+                encoding = wider_encoding
+            return random_quantised(encoding, shape[0], shape[1], self._device)
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return tensor.normal_(mean=1.0 if "norm" in name else 0.0, std=_WEIGHT_SPREAD)
 
 
 def transformers_model(shape: dict[str, Any], device: torch.device, **options: Any) -> Any:

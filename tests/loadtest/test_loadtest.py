@@ -220,6 +220,7 @@ def test_the_gpu_checks_rehearsal_takes_every_measure():
         "idle",
         "eager",
         "attention",
+        "in Q4_K",
         "transformers",
     )
     assert [measure for measure in measures if measure not in printed] == []

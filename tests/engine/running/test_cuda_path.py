@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from loadtest.benchmarks.shapes import QWEN3, RandomCheckpoint
+from loadtest.benchmarks.shapes import QUANTISATIONS, QWEN3, RandomCheckpoint
 from streamsvc import LoadError
 from streamsvc.engine.loading.cache_size import Capacity
 from streamsvc.engine.loading.weights import WeightReader
@@ -34,11 +34,11 @@ SHAPES = {
 }
 
 
-def fake_steps(ops, shape):
+def fake_steps(ops, shape, quantisation=None):
     """Fake tensors have no values, so a sync or a shape that depends on one raises."""
     cpu = torch.device("cpu")
     with FakeTensorMode():
-        weights = WeightReader(RandomCheckpoint(cpu), torch.bfloat16, cpu, Layout.ROWS)
+        weights = WeightReader(RandomCheckpoint(cpu, quantisation), torch.bfloat16, cpu, Layout.ROWS)
         model = build_model(parse_config(shape), weights, max_len=32768)
         capacity = Capacity(max_running=256, pages=20_000, max_len=32768)
         runner = TensorRunner(model, ops, model.allocate_caches(capacity.pages), capacity)
@@ -57,6 +57,17 @@ def test_the_captured_step_runs_on_fake_tensors(shape):
     modules = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
     assert modules == {"norm", "rope", "decode", "activation", "mask", "sampling"}
     assert all(launch.compile(90).metadata.shared <= SHARED_MEMORY[90] for launch in launches)
+
+
+def test_the_captured_step_of_a_quantised_model_runs_on_fake_tensors():
+    pytest.importorskip("triton")
+    from streamsvc_kernels import gpu
+    from tests.kernels.gpu.launches import recorded_launches
+
+    with recorded_launches() as launches:
+        fake_steps(gpu, SHAPES["qwen3"] | {"num_hidden_layers": 1}, QUANTISATIONS["Q4_K and Q6_K"])
+    kernels = {launch.kernel.__name__ for launch in launches}
+    assert kernels >= {"quantised_linear_kernel", "sum_splits_kernel", "dequantise_kernel"}
 
 
 def test_fake_tensors_do_catch_a_sync():

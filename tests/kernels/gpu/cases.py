@@ -7,15 +7,19 @@ pytest tests/kernels/gpu/cases.py                      # on a card
 import itertools
 import math
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
+from loadtest.benchmarks.shapes import random_quantised
 from streamsvc_kernels import constants, gpu, ops, reference
 from streamsvc_kernels.constants import PAGE_SIZE
-from streamsvc_kernels.gpu import decode, prefill
+from streamsvc_kernels.gpu import decode, matrices, prefill
+from streamsvc_kernels.matrix import FloatMatrix, Layout, StackedMatrix
 from tests.engine.checkpoints import engine_over, generate, load_model, tensor_runner, write_checkpoint
+from tests.kernels.gpu.encodings import ENCODINGS
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -36,7 +40,7 @@ def seeded_with_poisoned_scratch(monkeypatch):
 
     def poisoned(self, *shape, **options):
         empty = new_empty(self, *shape, **options)
-        return empty.fill_(math.nan if empty.is_floating_point() else 2**30)
+        return empty.fill_(math.nan if empty.is_floating_point() else torch.iinfo(empty.dtype).max // 2)
 
     new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
@@ -119,6 +123,67 @@ def test_silu_mul(inner, dtype):
     gate_up = randn(3, 2 * inner, dtype=dtype) * 4
     gate_up[0, :2] = torch.tensor([-200, 200])
     assert_close(gpu.silu_mul(gate_up), reference.silu_mul(gate_up))
+
+
+HALF = DTYPES[-1]
+
+
+def quantised(name, rows, columns, *, shuffled=False):
+    matrix = random_quantised(ENCODINGS[name], rows, columns, torch.device(DEVICE))
+    return replace(matrix, input_order=torch.randperm(columns).int().to(DEVICE)) if shuffled else matrix
+
+
+def check_linear(weight, tokens, dtype=HALF, *, biased=False):
+    x = randn(tokens, weight.columns, dtype=dtype)
+    bias = randn(weight.rows, dtype=dtype) if biased else None
+    result = gpu.linear(x, weight, bias)
+    assert_close(result, reference.linear(x, weight, bias))
+    if not INTERPRETED:
+        assert torch.equal(gpu.linear(x, weight, bias), result)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_quantised_embed_and_linear(name):
+    matrix = quantised(name, 70, 768)
+    tokens = indices([69, 0, *range(3, 20), 3])
+    # A card may fuse the scale's product with the offset's sum, and so round once less.
+    torch.testing.assert_close(
+        gpu.embed(tokens, matrix, torch.float32), matrix.dense()[tokens], atol=1e-7, rtol=0
+    )
+    check_linear(matrix, tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "columns", "tokens", "dtype"),
+    [
+        ("Q5_1", 5, 96, 1, torch.float16),  # the narrowest tiles, and one split
+        ("Q4_K", 130, 256, 70, HALF),
+        ("GPTQ", 64, 2304, 16, HALF),  # more tiles than splits
+        ("FP8", 20, 640, 17, HALF),  # a short last split
+        ("Q6_K", 300, 256, 193, HALF),
+        ("Q8_0", 20, 64, 2, torch.float32),
+    ],
+)
+def test_quantised_linear_on_each_path(name, rows, columns, tokens, dtype, monkeypatch):
+    monkeypatch.setattr(matrices, "MAX_EXPANDED_WEIGHTS", 1)
+    check_linear(quantised(name, rows, columns), tokens, dtype, biased=True)
+
+
+def test_a_stack_of_unlike_matrices():
+    floats = FloatMatrix.pack(randn(7, 512, dtype=HALF) / 50, Layout.ROWS)
+    stack = StackedMatrix((quantised("GPTQ", 9, 512, shuffled=True), floats, quantised("Q6_K", 3, 512)))
+    check_linear(stack, tokens=2, biased=True)
+    check_linear(stack, tokens=200)
+    tokens = indices([18, 0, 8, 9, 15, 16])
+    assert_close(gpu.embed(tokens, stack, HALF), reference.embed(tokens, stack, HALF))
+
+
+@needs_card
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K"])
+def test_quantised_linear_at_a_real_shape(name):
+    matrix = quantised(name, 6144, 4096)
+    for tokens in (1, 100, 1000):
+        check_linear(matrix, tokens)
 
 
 # Query heads, KV heads and head size.

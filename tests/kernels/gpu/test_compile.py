@@ -13,7 +13,9 @@ from torch._subclasses import FakeTensorMode
 
 triton = pytest.importorskip("triton")
 
+from loadtest.benchmarks.shapes import random_quantised  # noqa: E402
 from streamsvc_kernels import constants, gpu, ops  # noqa: E402
+from tests.kernels.gpu.encodings import ENCODINGS  # noqa: E402
 from tests.kernels.gpu.launches import SHARED_MEMORY, recorded_launches  # noqa: E402
 
 
@@ -73,6 +75,14 @@ def record_step(model, dtype=torch.bfloat16, *, batch=4, pages=2560, window=4096
     return launches
 
 
+def record_quantised(name, tokens, rows=4096, columns=4096):
+    """The launches of `linear`, on fake tensors."""
+    with FakeTensorMode(), recorded_launches() as launches:
+        matrix = random_quantised(ENCODINGS[name], rows, columns, torch.device("cpu"))
+        gpu.linear(torch.empty(tokens, columns, dtype=torch.bfloat16), matrix, None)
+    return launches
+
+
 def attention_only(launches):
     return [launch for launch in launches if "attention" in launch.kernel.__name__]
 
@@ -99,7 +109,8 @@ def test_no_kernel_is_missed():
     jitted = [f for module in modules for f in vars(module).values() if isinstance(f, triton.JITFunction)]
     called = {name for f in jitted for name in f.fn.__code__.co_names}
     entries = {f.__name__ for f in jitted} - called
-    assert {launch.kernel.__name__ for launch in record_step(MODELS["Qwen3-0.6B"])} == entries
+    launches = record_step(MODELS["Qwen3-0.6B"]) + record_quantised("FP8", 1) + record_quantised("FP8", 500)
+    assert {launch.kernel.__name__ for launch in launches} == entries
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -146,3 +157,55 @@ def test_attention_fits_the_smaller_cards_of_the_a100s_family(model, dtype):
 def test_one_warm_up_compiles_all_that_later_steps_use(change):
     warm = {launch.compile(90).hash for launch in record_step(MODELS["SmolLM2-135M"])}
     assert {launch.compile(90).hash for launch in record_step(MODELS["SmolLM2-135M"], **change)} <= warm
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "capability"),
+    [
+        ("Q4_K", 1, 90),
+        ("Q4_K", 100, 90),
+        ("Q4_K", 500, 90),
+        ("Q6_K", 1, 90),
+        ("Q6_K", 100, 80),
+        ("Q8_0", 100, 90),
+        ("GPTQ", 1, 80),
+        ("FP8", 1, 80),
+        ("FP8", 500, 80),
+        ("MXFP4", 1, 90),
+    ],
+)
+def test_quantised_kernels_fit_the_smaller_cards_and_do_not_spill(name, tokens, capability, tmp_path):
+    for launch in record_quantised(name, tokens):
+        compiled = launch.compile(capability)
+        assert compiled.metadata.shared <= 99 * 1024, compiled.name
+        assert spilled_bytes(compiled, tmp_path) <= 64, compiled.name
+
+
+def test_quantised_embedding_compiles_once_for_any_tokens():
+    with FakeTensorMode(), recorded_launches() as launches:
+        table = random_quantised(ENCODINGS["IQ4_XS"], 151936, 1024, torch.device("cpu"))
+        tokens = torch.empty(64, dtype=torch.int32)
+        gpu.embed(tokens, table, torch.bfloat16)
+        gpu.embed(tokens[1:2], table, torch.bfloat16)
+    assert len({launch.compile(90).hash for launch in launches}) == 1
+
+
+@pytest.mark.parametrize(("name", "capability"), [("Q4_K", 90), ("GPTQ", 80), ("FP8", 80)])
+def test_decoding_prefetches_quantised_weights_and_unpacks_them_in_registers(name, capability):
+    ptx = record_quantised(name, tokens=1)[0].compile(capability).asm["ptx"]
+    loop = ptx[ptx.index("Loop Header") : ptx.rindex("cp.async.commit_group")]
+    assert "cp.async.cg" in loop
+    assert "mma" in loop
+    # Only scales may pass through shared memory. Weights would need wide stores, or many.
+    assert not re.search(r"stmatrix|st\.shared\S*\.v4", loop)
+    assert loop.count("st.shared") <= 8
+
+
+def test_quantised_kernels_are_compiled_for_three_sizes_of_batch_and_any_matrix():
+    def compiled(token_counts, **shape):
+        launches = [launch for tokens in token_counts for launch in record_quantised("Q4_K", tokens, **shape)]
+        return {launch.compile(90).hash for launch in launches}
+
+    warm = compiled([1, 100, 500])
+    assert compiled([2, 16, 17, 64, 192, 193, 4096]) == warm
+    assert compiled([1, 100, 500], rows=151937, columns=11008) <= warm
