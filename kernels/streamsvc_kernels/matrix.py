@@ -4,6 +4,7 @@ A matrix of floats is here. The quantised kinds are in `quantised.py` and `cpu/q
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -50,6 +51,10 @@ class Matrix(ABC):
     def dense(self) -> Tensor:
         """The weights as `[rows, columns]` floats. It may be a copy."""
 
+    def dense_parts(self) -> Iterator[Tensor]:
+        """`dense()` some rows at a time, so that a large quantised matrix is never unpacked whole."""
+        yield self.dense()
+
     def select(self, rows: Tensor) -> Tensor:
         """`dense()[rows]`."""
         return self.dense().index_select(0, rows)
@@ -71,6 +76,10 @@ class StackedMatrix(Matrix):
 
     def dense(self) -> Tensor:
         return torch.cat([part.dense().float() for part in self.parts])
+
+    def dense_parts(self) -> Iterator[Tensor]:
+        for part in self.parts:
+            yield from part.dense_parts()
 
 
 @dataclass(frozen=True, eq=False)

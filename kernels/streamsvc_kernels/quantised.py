@@ -7,8 +7,9 @@ Codes are packed a run of 32 columns at a time. In a plane of `b` bits a run tak
 holds the columns `j`, `j + 4 * b`, `j + 8 * b` and so on, from its lowest bits up.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Self
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from streamsvc_kernels.encoding import LEVEL_TABLES, RUN, Encoding
 from streamsvc_kernels.matrix import Matrix
 
+_UNPACKED_WEIGHTS = 2**24  # at one time. Each takes about 13 bytes meanwhile.
 _ROW_TENSORS = ("low_plane", "high_plane", "scales", "offsets", "group_scales", "group_offsets")
 
 
@@ -95,6 +97,11 @@ class QuantisedRows(Matrix):
         if self.offsets is not None:
             weights += self._for_each_column(self.offsets, self.group_offsets)
         return weights if self.input_order is None else weights[:, self.input_order.argsort()]
+
+    def dense_parts(self) -> Iterator[Tensor]:
+        step = max(_UNPACKED_WEIGHTS // self.columns, 1)
+        for first in range(0, self.rows, step):
+            yield self.map_rows(itemgetter(slice(first, first + step))).dense()
 
     def select(self, rows: Tensor) -> Tensor:
         return self.map_rows(lambda tensor: tensor.index_select(0, rows)).dense()

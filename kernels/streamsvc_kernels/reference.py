@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamsvc_kernels.constants import PAGE_SIZE
-from streamsvc_kernels.matrix import Matrix
+from streamsvc_kernels.matrix import FloatMatrix, Matrix
 from streamsvc_kernels.ops import KVCache, SamplingState, Sequences
 
 
@@ -14,7 +14,10 @@ def embed(tokens: Tensor, table: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight.dense().to(x.dtype), bias)
+    if isinstance(weight, FloatMatrix):
+        return F.linear(x, weight.dense(), bias)
+    out = torch.cat([F.linear(x, part.to(x.dtype)) for part in weight.dense_parts()], dim=-1)
+    return out if bias is None else out + bias
 
 
 def select_rows(x: Tensor, indices: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ def _fields(panels: Tensor, encoding: Encoding) -> dict[str, Tensor]:
     runs = blocks[..., layout.first_run :].unflatten(2, (encoding.block // RUN, layout.run_bytes))
 
     def view(stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return stored.view(dtype).unflatten(-1, (-1, PANEL_ROWS)).movedim(-1, 1)
+        return torch.unflatten(stored.view(dtype), -1, (-1, PANEL_ROWS)).movedim(-1, 1)
 
     fields = {
         "scales": view(blocks[..., : layout.offsets], getattr(torch, encoding.scale_type)),

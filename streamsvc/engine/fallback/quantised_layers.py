@@ -53,7 +53,7 @@ def quantise_linear_layers(
             on_card = rows.to(device)
             quantised = _QuantisedWeight(on_card, _cuda_product(on_card), weight.dtype, device)
         del layer.weight
-        layer.weight = quantised  # type: ignore[assignment]
+        layer.weight = quantised
         done_bytes += weight.nbytes
         bar.update(done_bytes)
     bar.finish()

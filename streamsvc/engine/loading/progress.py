@@ -32,7 +32,6 @@ class LoadingBar:
         self._shown = ""
 
     def update(self, done_bytes: int) -> None:
-        done_bytes = min(done_bytes, self._total_bytes)  # a repacked matrix may be larger than a stored one
         done_bytes = min(done_bytes, self._total_bytes)  # the total may be an estimate
         bar = _bar(done_bytes / self._total_bytes)
         if bar != self._shown and time.monotonic() >= self._next_update:

@@ -97,9 +97,12 @@ def _prefill_and_decode(runner: TensorRunner) -> _DecodeStepResult:
 
 
 def _follows_masks(runner: TensorRunner) -> bool:
-    """Run a prefill and a decode step, each with a mask that allows only one token."""
-    scheduler = Scheduler(runner.capacity.pages, runner.capacity.max_running, token_budget=16)
-    scheduler.add(0, Job([0], max_tokens=2))
+    """Run a prefill and a decode step, each with a mask that allows only one token.
+
+    The prompt's length also compiles the quantised products' wider tile, which small batches never use.
+    """
+    scheduler = Scheduler(runner.capacity.pages, runner.capacity.max_running, token_budget=64)
+    scheduler.add(0, Job([0] * min(40, runner.capacity.max_len - 2), max_tokens=2))
     for allowed_token in (3, runner.vocab_size - 1):
         plan = scheduler.schedule()
         mask = (1 << allowed_token).to_bytes(runner.sampler.masks[0].nbytes, "little")
