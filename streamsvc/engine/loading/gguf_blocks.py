@@ -27,7 +27,9 @@ class BlockType(NamedTuple):
 
 
 def _q8_0(blocks: Blocks) -> Fields:
-    return {"scales": blocks["scale"], "low_plane": blocks["codes"] ^ 128}  # this adds 128 to a signed byte
+    codes = blocks["codes"].copy().view(np.uint8).reshape(len(blocks), -1)
+    codes ^= 128  # this adds 128 to a signed byte
+    return {"scales": blocks["scale"], "low_plane": codes}
 
 
 def _nibbles(blocks: Blocks) -> Fields:
@@ -60,10 +62,6 @@ def _mxfp4(blocks: Blocks) -> Fields:
 
 
 def _q4_k(blocks: Blocks) -> Fields:
-    # Each 32 bytes hold two groups: one in their low nibbles, and the next in their high ones.
-    words = _blocks_last(blocks["nibbles"], np.uint64).reshape(4, 2, 2, -1)  # [pair, half of a run, word]
-    runs = _transpose_bit_fields(words.swapaxes(0, 1))  # [group in the pair, pair, word]
-
     # Twelve bytes hold a 6-bit scale and offset for each of eight groups.
     scales, offsets, later_nibbles = _blocks_last(blocks["multipliers"], np.uint32)
     later_scales = later_nibbles & 0x0F0F0F0F | (scales & 0xC0C0C0C0) >> 2
@@ -71,7 +69,7 @@ def _q4_k(blocks: Blocks) -> Fields:
     return {
         "scales": blocks["scale"],
         "offsets": blocks["minimum"] ^ _SIGN_BIT_16,  # GGUF subtracts it
-        "low_plane": _blocks_first(runs.swapaxes(0, 1)),
+        "low_plane": _separate_runs(blocks["nibbles"]),
         "group_scales": np.stack([scales & 0x3F3F3F3F, later_scales], axis=1),
         "group_offsets": np.stack([offsets & 0x3F3F3F3F, later_offsets], axis=1),
     }
@@ -85,16 +83,14 @@ def _q5_k(blocks: Blocks) -> Fields:
 
 def _q6_k(blocks: Blocks) -> Fields:
     # Each half of a block has four runs. Runs 0 and 2 share their bytes of nibbles, as do 1 and 3.
-    # [half of the block, run % 2, half of the run, word]
-    low_words = _blocks_last(blocks["nibbles"], np.uint64).reshape(2, 2, 2, 2, -1)
-    low_runs = _transpose_bit_fields(np.moveaxis(low_words, 2, 0))  # [run // 2, half, run % 2, word]
+    low_runs = _separate_runs(blocks["nibbles"]).take([0, 2, 1, 3, 4, 6, 5, 7], axis=1)
 
     # All four runs share their bytes of high bits.
     high_words = _blocks_last(blocks["high_bits"], np.uint64).reshape(2, 4, -1)  # [half, quarter of a run]
     high_runs = _transpose_bit_fields(high_words.swapaxes(0, 1))  # [run, half]
     return {
         "scales": blocks["scale"],
-        "low_plane": _blocks_first(low_runs.swapaxes(0, 1)),
+        "low_plane": low_runs,
         "high_plane": _blocks_first(high_runs.swapaxes(0, 1)),
         "group_scales": blocks["multipliers"],
     }
@@ -106,6 +102,25 @@ def _iq4_xs(blocks: Blocks) -> Fields:
     high_bits = blocks["multiplier_high_bits"] >> 2 * groups & 3
     multipliers = (low_bits | high_bits << 4).astype(np.int8) - 32  # [group, block]
     return _nibbles(blocks) | {"group_scales": _blocks_first(multipliers)}
+
+
+def _separate_runs(nibbles: NDArray[np.uint8]) -> NDArray[np.void]:
+    """Each 32 bytes hold one run in their low nibbles, and another in their high ones.
+
+    Swapping the high nibbles of the first 16 bytes with the low ones of the next 16 leaves each run in the
+    order of a plane. The result is `[blocks, runs]`, with a run's 16 bytes as one item.
+    """
+    runs = nibbles.view("V128").copy().view("V16")
+    words = runs.view(np.uint64).reshape(-1, 2, 2)  # [pair of runs, half, word]
+    for word in range(2):
+        first, second = words[:, 0, word], words[:, 1, word]
+        difference = first >> 4
+        difference ^= second
+        difference &= 0x0F0F0F0F0F0F0F0F
+        second ^= difference
+        difference <<= 4
+        first ^= difference
+    return runs
 
 
 def _transpose_bit_fields(words: NDArray[Any]) -> NDArray[Any]:
@@ -138,9 +153,7 @@ def _layout(**fields: str) -> np.dtype[np.void]:
 
 
 BLOCK_TYPES: dict[int, BlockType] = {
-    TensorType.Q8_0: BlockType(
-        Encoding(bits=8, block=32, zero=128), _layout(scale="u2", codes="32u1"), _q8_0
-    ),
+    TensorType.Q8_0: BlockType(Encoding(bits=8, block=32, zero=128), _layout(scale="u2", codes="V32"), _q8_0),
     TensorType.Q4_0: BlockType(
         Encoding(bits=4, block=32, zero=8), _layout(scale="u2", nibbles="16u1"), _nibbles
     ),
