@@ -1,6 +1,5 @@
 """Headers are parsed as the `gguf` package parses them, and a bad one is refused with its file's name."""
 
-import random
 import struct
 
 import gguf
@@ -10,7 +9,7 @@ import pytest
 from streamsvc.gguf.header import Array, HeaderCutOff, parse_header, read_header
 from streamsvc.gguf.parts import GgufModel, read_first_header
 from streamsvc.protocol.errors import LoadError
-from tests.gguf.writing import random_blocks, write_gguf
+from tests.gguf.writing import damaged_headers, random_blocks, write_gguf
 
 METADATA = {
     "text": "naïve",
@@ -78,15 +77,8 @@ def test_what_is_no_gguf_is_refused(data, message, file):
 
 
 def test_random_damage_raises_only_load_errors(file):
-    intact = file.read_bytes()
-    size = read_header(file).size
-    rng = random.Random(0)
     refusals = 0
-    for _ in range(2000):
-        damaged = bytearray(intact)
-        for _ in range(rng.randint(1, 3)):
-            damaged[rng.randrange(size)] = rng.choice([0, 1, 8, 9, 255, rng.randrange(256)])
-        file.write_bytes(damaged)
+    for _ in damaged_headers(file, 2000):
         try:
             header = read_header(file)
             for key, value in header.metadata.items():

@@ -1,5 +1,6 @@
 """Writes GGUF files with the `gguf` package, laid out as llama.cpp's converter lays them out."""
 
+import random
 import re
 import struct
 
@@ -9,6 +10,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from gguf import TokenType
 from transformers import AutoTokenizer
+
+from streamsvc.gguf.header import read_header
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>")
@@ -146,3 +149,17 @@ def _interleave_halves(values, heads):
         for half in (0, 1)
     ]
     return values[order]
+
+
+def damaged_headers(file, count):
+    """Overwrite one to three random bytes of the file's header, afresh before each of `count` yields."""
+    intact = file.read_bytes()[: read_header(file).size]
+    rng = random.Random(0)
+    with file.open("r+b", buffering=0) as opened:
+        for _ in range(count):
+            damaged = bytearray(intact)
+            for _ in range(rng.choice([1, 1, 3])):
+                damaged[rng.randrange(len(intact))] = rng.choice([0, 1, 8, 9, 255, rng.randrange(256)])
+            opened.seek(0)
+            opened.write(damaged)
+            yield

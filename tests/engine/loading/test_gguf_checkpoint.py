@@ -20,7 +20,14 @@ from streamsvc.gguf.parts import GgufModel
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels.matrix import Layout
 from tests.engine.checkpoints import VOCAB, engine_over, generate, greedy, tensor_runner, write_checkpoint
-from tests.gguf.writing import architecture_name, config_metadata, model_tensors, random_blocks, write_gguf
+from tests.gguf.writing import (
+    architecture_name,
+    config_metadata,
+    damaged_headers,
+    model_tensors,
+    random_blocks,
+    write_gguf,
+)
 
 CPU = torch.device("cpu")
 ON_CPU = EngineOptions(device="cpu")
@@ -154,15 +161,9 @@ def test_the_header_alone_shows_whether_a_model_can_run(tmp_path):
 def test_a_damaged_header_loads_or_raises_a_load_error(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("streamsvc.engine.startup.build_engine", lambda model, options, report: model)
     file = convert(llama, tmp_path, tensors=model_tensors(llama, lambda name: TensorType.F16))
-    intact = file.read_bytes()
-    header_size = read_header(file).size
     options = EngineOptions(device="cpu", max_model_len=64)
-    rng = random.Random(0)
     refusals = 0
-    for _ in range(500):
-        damaged = bytearray(intact)
-        damaged[rng.randrange(header_size)] = rng.choice([0, 1, 8, 9, 255, rng.randrange(256)])
-        file.write_bytes(damaged)
+    for _ in damaged_headers(file, 500):
         try:
             load_engine(file, options, lambda progress: None)
         except LoadError:
