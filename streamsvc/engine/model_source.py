@@ -1,4 +1,4 @@
-"""Where a model comes from: a folder of safetensors, or a GGUF file. `startup.py` loads either through this."""
+"""Where `startup.py` loads a model from: a folder of safetensors, or a GGUF file."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
