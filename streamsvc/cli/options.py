@@ -43,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_model_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder")
+    add("model", metavar="MODEL", help="a hub name, a folder, a .gguf file, or owner/repo:TAG")
     add("--format", metavar="NAME", help="the output format (default: detected)")
     add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the model's")
     add(
