@@ -2,10 +2,13 @@
 
 The Python that packs a matrix and the compiled code that reads it both take their offsets from here.
 
-A matrix is cut into panels of 16 rows. A panel is one stream of bytes: its blocks, in order. A block has its
-floats, and then its runs of 32 columns. A run has its groups' multipliers, and then its codes. Each field is
-stored for all 16 rows together, so one vector load gives each row a lane. Codes go four consecutive bytes
-to a row, which is what the processors' 8-bit dot products take in a 32-bit lane.
+A matrix is cut into panels of 16 rows. Each field is stored for all 16 rows together, so one vector load
+gives each row a lane. A panel has two streams of bytes, both in column order.
+
+- Its *codes* go a run of 32 columns at a time: the low plane, and then the high one. A cache line has four
+  consecutive bytes of each row, which is what the processors' 8-bit dot products take in a 32-bit lane.
+- Its *headers*, one for each block, have the scales and offsets, and then the groups' multipliers. Among the
+  codes they would push those across the cache lines, which costs a tenth of the speed.
 """
 
 from typing import NamedTuple
@@ -14,60 +17,46 @@ from streamsvc_kernels.constants import PANEL_ROWS
 from streamsvc_kernels.encoding import RUN, Encoding
 
 LANE_BYTES = 4
-LINE_BYTES = PANEL_ROWS * LANE_BYTES  # a plane of `b` bits takes `b` such lines in each run
+LINE_BYTES = PANEL_ROWS * LANE_BYTES  # a plane of `b` bits takes `b` lines in each run
 
 _FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, None: 0}
 
 
-class BlockLayout(NamedTuple):
-    """Offsets are in bytes."""
+class HeaderLayout(NamedTuple):
+    """Where each field of a block's header begins, in bytes. The scales come first."""
 
-    # From the start of a block, where its scales are:
     offsets: int
-    first_run: int
-    block_bytes: int
-    # From the start of a run, where its groups' scales are:
+    group_scales: int
     group_offsets: int
-    low_plane: int
-    high_plane: int
-    run_bytes: int
+    size: int
 
     @classmethod
-    def of(cls, encoding: Encoding) -> "BlockLayout":
+    def of(cls, encoding: Encoding) -> "HeaderLayout":
         offsets = PANEL_ROWS * _FLOAT_BYTES[encoding.scale_type]
-        first_run = offsets + PANEL_ROWS * _FLOAT_BYTES[encoding.offset_type]
-        multiplier_bytes = PANEL_ROWS * RUN // encoding.group if encoding.group else 0
-        low_plane = multiplier_bytes * (2 if encoding.offset_type else 1)
-        run_bytes = low_plane + encoding.bits * LINE_BYTES
-        return cls(
-            offsets=offsets,
-            first_run=first_run,
-            block_bytes=first_run + encoding.block // RUN * run_bytes,
-            group_offsets=multiplier_bytes,
-            low_plane=low_plane,
-            high_plane=low_plane + encoding.low_bits * LINE_BYTES,
-            run_bytes=run_bytes,
-        )
+        group_scales = offsets + PANEL_ROWS * _FLOAT_BYTES[encoding.offset_type]
+        multiplier_bytes = PANEL_ROWS * encoding.block // encoding.group if encoding.group else 0
+        group_offsets = group_scales + multiplier_bytes
+        size = group_offsets + (multiplier_bytes if encoding.offset_type else 0)
+        return cls(offsets=offsets, group_scales=group_scales, group_offsets=group_offsets, size=size)
 
 
 class InputLayout(NamedTuple):
-    """A run of 32 inputs, as 32-bit words. It opens with their int8 values, and the rest is listed here.
+    """Where each field of a run of 32 inputs begins, in 32-bit words. Their int8 values come first.
 
-    `compiled/int8_inputs.py` says what each word is for. Offsets are in words.
+    The other fields are floats. Those of a group spare the product's inner loop from adding up its inputs.
     """
 
-    groups: int  # the groups that the matrix has in a run
+    groups: int  # how many the matrix has in a run
     scale: int
-    correction: int
-    starts: int  # one for each group
-    sums: int  # one for each group, if the matrix has offsets
-    words: int
+    corrections: int  # for each group, what cancels the zero of the weights' codes
+    sums: int  # for each group, the sum of its inputs, if the matrix has offsets to multiply by it
+    size: int
 
     @classmethod
     def of(cls, encoding: Encoding) -> "InputLayout":
         groups = RUN // (encoding.group or RUN)
         scale = RUN // LANE_BYTES
-        starts = scale + 2
-        sums = starts + groups
-        words = sums + (groups if encoding.offset_type else 0)
-        return cls(groups=groups, scale=scale, correction=scale + 1, starts=starts, sums=sums, words=words)
+        corrections = scale + 1
+        sums = corrections + groups
+        size = sums + (groups if encoding.offset_type else 0)
+        return cls(groups=groups, scale=scale, corrections=corrections, sums=sums, size=size)

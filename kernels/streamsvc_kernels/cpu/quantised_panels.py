@@ -1,5 +1,6 @@
 """A quantised matrix in the CPU's layout, which `block_layout.py` describes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,40 +8,45 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamsvc_kernels.constants import BAND_PANELS, BAND_ROWS, PANEL_ROWS
-from streamsvc_kernels.cpu.block_layout import BlockLayout
+from streamsvc_kernels.cpu.block_layout import LINE_BYTES, HeaderLayout
 from streamsvc_kernels.encoding import RUN, Encoding
 from streamsvc_kernels.matrix import Matrix
 from streamsvc_kernels.quantised import QuantisedRows
 
 
+def _new_bytes(shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=torch.uint8)
+
+
 @dataclass(frozen=True, eq=False)
 class QuantisedPanels(Matrix):
+    """Zeros pad the matrix to whole bands."""
+
     encoding: Encoding
-    panels: Tensor  # [panels, bytes of a panel] uint8. Zeros pad the matrix to whole bands.
+    codes: Tensor  # [panels, bytes] uint8
+    headers: Tensor  # the same
     shape: tuple[int, int]
     input_order: Tensor | None  # as in `QuantisedRows`
 
-    @staticmethod
-    def panels_shape(source: QuantisedRows) -> tuple[int, int]:
-        blocks = source.columns // source.encoding.block
-        return -(-source.rows // BAND_ROWS) * BAND_PANELS, blocks * BlockLayout.of(
-            source.encoding
-        ).block_bytes
-
     @classmethod
-    def pack(cls, source: QuantisedRows, panels: Tensor | None = None) -> "QuantisedPanels":
-        """`panels`, if given, is the memory to use."""
-        if panels is None:
-            panels = torch.empty(cls.panels_shape(source), dtype=torch.uint8)
+    def pack(
+        cls, source: QuantisedRows, allocate: Callable[[tuple[int, ...]], Tensor] = _new_bytes
+    ) -> "QuantisedPanels":
+        """`allocate` gives uint8 memory of a shape."""
+        encoding = source.encoding
+        panels = -(-source.rows // BAND_ROWS) * BAND_PANELS
+        codes = allocate((panels, source.columns // RUN * encoding.bits * LINE_BYTES))
+        headers = allocate((panels, source.columns // encoding.block * HeaderLayout.of(encoding).size))
+        matrix = cls(encoding, codes, headers, (source.rows, source.columns), source.input_order)
+
+        fields = matrix._fields()
         whole_panels = source.rows // PANEL_ROWS
         whole_rows = whole_panels * PANEL_ROWS
-        missing_rows = len(panels) * PANEL_ROWS - source.rows
-        _fill(panels[:whole_panels], source.map_rows(lambda tensor: tensor[:whole_rows]))
-        _fill(
-            panels[whole_panels:],
-            source.map_rows(lambda tensor: F.pad(tensor[whole_rows:], (0, 0, 0, missing_rows))),
-        )
-        return cls(source.encoding, panels, (source.rows, source.columns), source.input_order)
+        for name, tensor in source.row_tensors().items():
+            last_rows = F.pad(tensor[whole_rows:], (0, 0, 0, panels * PANEL_ROWS - source.rows))
+            _fill(fields[name][:whole_panels], tensor[:whole_rows])
+            _fill(fields[name][whole_panels:], last_rows)
+        return matrix
 
     @property
     def rows(self) -> int:
@@ -52,41 +58,33 @@ class QuantisedPanels(Matrix):
 
     def dense(self) -> Tensor:
         tensors = {}
-        for name, field in _fields(self.panels, self.encoding).items():
-            tensor = field.contiguous().view(len(self.panels) * PANEL_ROWS, -1)[: self.rows]
+        for name, field in self._fields().items():
+            tensor = field.contiguous().view(len(field) * PANEL_ROWS, -1)[: self.rows]
             tensors[name] = tensor.view(torch.uint8) if name.endswith("plane") else tensor
         return QuantisedRows(self.encoding, **tensors, input_order=self.input_order).dense()
 
+    def _fields(self) -> dict[str, Tensor]:
+        """Views of the stored numbers, named as in `QuantisedRows`. Each is `[panels, 16 rows, ...]`."""
+        encoding = self.encoding
+        layout = HeaderLayout.of(encoding)
+        runs = self.codes.unflatten(1, (-1, encoding.bits * LINE_BYTES))
+        headers = self.headers.unflatten(1, (-1, layout.size))
+        high_plane = encoding.low_bits * LINE_BYTES
+        stored = {
+            "low_plane": (runs[..., :high_plane], "int32"),
+            "high_plane": (runs[..., high_plane:], "int32"),
+            "scales": (headers[..., : layout.offsets], encoding.scale_type),
+            "offsets": (headers[..., layout.offsets : layout.group_scales], encoding.offset_type),
+            "group_scales": (headers[..., layout.group_scales : layout.group_offsets], "int8"),
+            "group_offsets": (headers[..., layout.group_offsets :], "int8"),
+        }
+        return {
+            name: field.view(getattr(torch, type_name)).unflatten(-1, (-1, PANEL_ROWS)).movedim(-1, 1)
+            for name, (field, type_name) in stored.items()
+            if type_name and field.numel()
+        }
 
-def _fill(panels: Tensor, source: QuantisedRows) -> None:
-    if not len(panels):
-        return
-    fields = _fields(panels, source.encoding)
-    for name, tensor in source.row_tensors().items():
-        field = fields[name]
-        field.copy_(tensor.contiguous().view(field.dtype).view(field.shape))
 
-
-def _fields(panels: Tensor, encoding: Encoding) -> dict[str, Tensor]:
-    """Views of the panels, named as in `QuantisedRows`. Each is `[panels, 16 rows, ...]`, in column order."""
-    layout = BlockLayout.of(encoding)
-    blocks = panels.unflatten(1, (-1, layout.block_bytes))
-    runs = blocks[..., layout.first_run :].unflatten(2, (encoding.block // RUN, layout.run_bytes))
-
-    def view(stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.unflatten(stored.view(dtype), -1, (-1, PANEL_ROWS)).movedim(-1, 1)
-
-    fields = {
-        "scales": view(blocks[..., : layout.offsets], getattr(torch, encoding.scale_type)),
-        "low_plane": view(runs[..., layout.low_plane : layout.high_plane], torch.int32),
-    }
-    if encoding.high_bits:
-        fields["high_plane"] = view(runs[..., layout.high_plane :], torch.int32)
-    if encoding.offset_type:
-        offset_type = getattr(torch, encoding.offset_type)
-        fields["offsets"] = view(blocks[..., layout.offsets : layout.first_run], offset_type)
-    if encoding.group:
-        fields["group_scales"] = view(runs[..., : layout.group_offsets], torch.int8)
-    if encoding.group and encoding.offset_type:
-        fields["group_offsets"] = view(runs[..., layout.group_offsets : layout.low_plane], torch.int8)
-    return fields
+def _fill(field: Tensor, rows: Tensor) -> None:
+    if len(field):
+        field.copy_(rows.contiguous().view(field.dtype).view(field.shape))

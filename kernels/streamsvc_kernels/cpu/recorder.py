@@ -41,7 +41,7 @@ class Recorder:
         if isinstance(table, QuantisedPanels):
             assert table.input_order is None
             self._add_for_each_row(
-                "quantised_linear.embed", out, tokens, table.panels, encoding=table.encoding
+                "quantised_linear.embed", out, tokens, table.codes, table.headers, encoding=table.encoding
             )
         else:
             self._add_for_each_row("linear.embed", out, tokens, _panels(table), table.columns)
@@ -49,19 +49,9 @@ class Recorder:
 
     def linear(self, x: Buffer, weight: Matrix, bias: Tensor | None) -> Buffer:
         out = Buffer(x.count, weight.rows, torch.float32)
-        tile_rows = self._target.tile_rows
-        sums = self._scratch("sums", (tile_rows, BAND_ROWS))
         first = 0
         for part in weight.parts if isinstance(weight, StackedMatrix) else [weight]:
-            if isinstance(part, QuantisedPanels):
-                function, encoding = "quantised_linear.linear", part.encoding
-                inputs, panels = self._inputs_for(part, x), part.panels
-            else:
-                function, encoding = "linear.linear", None
-                inputs, panels = x, _panels(part)
-            arguments = out, inputs, panels, _floats(bias, 0), first, first + part.rows, sums
-            bands = len(panels) // BAND_PANELS
-            self._stages.append(Stage(function, arguments, x.count, tile_rows, bands, encoding))
+            self._add_product(out, x, part, _floats(bias, 0), first)
             first += part.rows
         return out
 
@@ -147,6 +137,22 @@ class Recorder:
         self._add_for_each_row("sampling.sample", tokens, logits, request_indices, positions, *state, scratch)
         return tokens
 
+    def _add_product(self, out: Buffer, x: Buffer, weight: Matrix, bias: Tensor, first_output: int) -> None:
+        operands: tuple[Argument, ...]
+        if isinstance(weight, QuantisedPanels):
+            function = "quantised_linear.linear"
+            encoding = weight.encoding
+            operands = self._inputs_for(weight, x), weight.codes, weight.headers
+        else:
+            function = "linear.linear"
+            encoding = None
+            operands = x, _panels(weight)
+        tile_rows = self._target.tile_rows
+        sums = self._scratch("sums", (tile_rows, BAND_ROWS))
+        arguments = out, *operands, bias, first_output, first_output + weight.rows, sums
+        bands = -(-weight.rows // BAND_ROWS)
+        self._stages.append(Stage(function, arguments, x.count, tile_rows, bands, encoding))
+
     def _inputs_for(self, weight: QuantisedPanels, x: Buffer) -> Buffer:
         """`x` in the matrix's column order, and rounded to int8 unless the weights are 8-bit floats."""
         takes_floats = weight.encoding.levels == "e4m3"
@@ -157,7 +163,7 @@ class Recorder:
             x = floats
         if takes_floats:
             return x
-        rounded = Buffer(x.count, x.width // RUN * InputLayout.of(weight.encoding).words, torch.int32)
+        rounded = Buffer(x.count, x.width // RUN * InputLayout.of(weight.encoding).size, torch.int32)
         self._add_for_each_row("int8_inputs.round_inputs", rounded, x, x.width, encoding=weight.encoding)
         return rounded
 

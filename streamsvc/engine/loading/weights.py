@@ -5,6 +5,7 @@ It takes one tensor at a time, so a model is never in memory twice.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -82,9 +83,7 @@ class WeightReader:
         if isinstance(weights, QuantisedRows):
             if self._layout is Layout.ROWS:
                 return weights.to(self.device)
-            return QuantisedPanels.pack(
-                weights, self._allocate(QuantisedPanels.panels_shape(weights), torch.uint8)
-            )
+            return QuantisedPanels.pack(weights, partial(self._allocate, dtype=torch.uint8))
         shape = self._layout.codes_shape(len(weights), weights.shape[1], self.dtype)
         return FloatMatrix.pack(weights, self._layout, self._allocate(shape, self.dtype))
 

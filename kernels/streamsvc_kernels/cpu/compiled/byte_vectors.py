@@ -28,21 +28,18 @@ def splat(vector_type: Any, value: float) -> Any:
 
 
 class DotProduct:
-    """The portable variant, and the interface of the others. A sum goes from `begin` through `add` to `end`.
+    """The portable variant, and the interface of the others. `add` builds up a sum, and `end` makes it int32.
 
     Weights come as unsigned codes. Where the instruction can't take codes that large, `prepare` subtracts
     `code_shift` from them.
     """
 
+    sum_type = INTS
     code_shift = 0
     spare_registers = 12  # what it needs beside its sums and operands
 
     def prepare(self, simd: VectorBuilder, codes: Any) -> Any:
         return simd.builder.xor(codes, splat(BYTES, self.code_shift)) if self.code_shift else codes
-
-    def begin(self, start: Callable[[], Any]) -> Any:
-        """`start` loads the value that the products are added to."""
-        return start()
 
     def add(self, simd: VectorBuilder, total: Any, weights: Any, inputs: Any) -> Any:
         builder = simd.builder
@@ -53,7 +50,7 @@ class DotProduct:
             total = builder.add(total, builder.mul(weight, factor))
         return total
 
-    def end(self, simd: VectorBuilder, total: Any, start: Callable[[], Any]) -> Any:
+    def end(self, simd: VectorBuilder, total: Any) -> Any:
         return total
 
 
@@ -85,14 +82,13 @@ class _Avx(DotProduct):
 class _AvxForNibbles(_Avx):
     """The sums of a whole run fit in 16 bits, since 16 * 15 * 127 does."""
 
-    def begin(self, start: Callable[[], Any]) -> Any:
-        return splat(SHORTS, 0)
+    sum_type = SHORTS
 
     def add(self, simd: VectorBuilder, total: Any, weights: Any, inputs: Any) -> Any:
         return simd.builder.add(total, self._multiply(simd, weights, inputs))
 
-    def end(self, simd: VectorBuilder, total: Any, start: Callable[[], Any]) -> Any:
-        return simd.builder.add(start(), self._add_pairs(simd, total))
+    def end(self, simd: VectorBuilder, total: Any) -> Any:
+        return self._add_pairs(simd, total)
 
 
 class _AvxForWholeBytes(_Avx):

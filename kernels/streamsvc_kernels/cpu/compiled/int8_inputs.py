@@ -1,67 +1,77 @@
 """Rounds the inputs of a product with a quantised matrix to int8, with one scale for each run of 32.
 
-Each run also gets the words of `block_layout.InputLayout`, which spare the product's inner loop some work.
-
-- A group's integer sum begins at its *start*. That cancels the zero of the weights' codes. It also holds the
-  bits of the float `PEDESTAL`, so the finished sum, read as a float, is `PEDESTAL` plus the dot product.
-- The *correction* is `-PEDESTAL * scale`. One fused multiply-add then converts a sum and scales it.
-- The *sum* of a group's inputs is what the weights' offset multiplies.
+`block_layout.InputLayout` describes the result.
 """
 
 from typing import Any
 
-import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from streamsvc_kernels.cpu.block_layout import InputLayout
 from streamsvc_kernels.cpu.calling import Task
-from streamsvc_kernels.cpu.compiled.blocks import unpacked_range
-from streamsvc_kernels.cpu.compiled.byte_vectors import dot_product_for
-from streamsvc_kernels.cpu.compiled.scalars import (
-    Array,
-    as_bytes,
-    bits_of,
-    float_from_bits,
-    jit,
-    maximum,
-    widen,
-)
+from streamsvc_kernels.cpu.compiled.blocks import product_zero
+from streamsvc_kernels.cpu.compiled.byte_vectors import INT8, splat
+from streamsvc_kernels.cpu.compiled.scalars import BFLOAT16, FLOAT, INT16, INT32, Array, jit
+from streamsvc_kernels.cpu.compiled.simd import VectorBuilder
 from streamsvc_kernels.encoding import RUN, Encoding
 
-# Floats within 2**22 of this are the whole numbers, in the order of their bits. No dot product is that large.
-PEDESTAL = 1.5 * 2**23
-_PEDESTAL_BITS = int(np.float32(PEDESTAL).view(np.int32))
+_RUN_FLOATS = ir.VectorType(FLOAT, RUN)
+_RUN_INTS = ir.VectorType(INT32, RUN)
+_SMALLEST_MAGNITUDE = 2.0**-100  # a run of zeros gets this one's scale, so nothing is divided by zero
 
 
 def round_inputs(encoding: Encoding) -> Any:
-    layout = InputLayout.of(encoding)
-    group_size = RUN // layout.groups
-    has_offsets = encoding.offset_type is not None
-    zero, largest_code = unpacked_range(encoding)
-    zero -= dot_product_for(largest_code).code_shift
+    words = InputLayout.of(encoding).size
+
+    @intrinsic
+    def round_run(_: Any, out: Any, x: Any) -> Any:
+        def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+            simd = VectorBuilder(context, builder)
+            values = _load_run(simd, simd.array(x, args[1]).data, x.dtype)
+            _store_rounded(simd, encoding, values, simd.array(out, args[0]).data)
+
+        return types.void(out, x), emit
 
     @jit
     def kernel(task: Task, out: Array, x: Array, width: int) -> None:
         """A task is one row."""
         for run in range(width // RUN):
-            inputs = x[task.number, run * RUN :]
-            words = out[task.number, run * layout.words :]
-            largest = np.float32(0)
-            for i in range(RUN):
-                largest = maximum(largest, abs(widen(inputs[i])))
-            # With its two lowest bits clear, the scale times the pedestal is exact.
-            scale = float_from_bits(bits_of(largest / np.float32(127)) & ~3)
-            inverse = np.float32(1) / scale if scale > np.float32(1e-30) else np.float32(0)
-            values = as_bytes(words)
-            for group in range(layout.groups):
-                total = np.int32(0)
-                for i in range(group * group_size, (group + 1) * group_size):
-                    value = np.int32(np.rint(widen(inputs[i]) * inverse))
-                    values[i] = value
-                    total = np.int32(total + value)
-                words[layout.starts + group] = _PEDESTAL_BITS - zero * total
-                if has_offsets:
-                    words[layout.sums + group] = bits_of(scale * np.float32(total))
-            words[layout.scale] = bits_of(scale)
-            words[layout.correction] = bits_of(np.float32(-PEDESTAL) * scale)
+            round_run(out[task.number, run * words :], x[task.number, run * RUN :])
 
     return kernel
+
+
+def _load_run(simd: VectorBuilder, pointer: Any, dtype: Any) -> Any:
+    if dtype != BFLOAT16:
+        return simd.load(pointer, _RUN_FLOATS)
+    bits = simd.builder.zext(simd.load(pointer, ir.VectorType(INT16, RUN)), _RUN_INTS)
+    return simd.builder.bitcast(simd.builder.shl(bits, splat(_RUN_INTS, 16)), _RUN_FLOATS)
+
+
+def _store_rounded(simd: VectorBuilder, encoding: Encoding, values: Any, words: Any) -> None:
+    builder = simd.builder
+    layout = InputLayout.of(encoding)
+
+    def store(value: Any, word: int) -> None:
+        builder.store(value, builder.bitcast(simd.offset(words, word), value.type.as_pointer()), align=4)
+
+    # Magnitudes are in the order of their bits. A NaN comes last, so it reaches the scale and isn't lost.
+    magnitudes = builder.and_(builder.bitcast(values, _RUN_INTS), splat(_RUN_INTS, 0x7FFFFFFF))
+    largest_bits = simd.call(f"llvm.vector.reduce.umax.v{RUN}i32", INT32, [magnitudes])
+    largest = builder.fadd(builder.bitcast(largest_bits, FLOAT), FLOAT(_SMALLEST_MAGNITUDE))
+    scale = builder.fmul(largest, FLOAT(1 / 127))
+    scaled = builder.fmul(values, simd.repeat(builder.fdiv(FLOAT(127), largest), RUN))
+    rounded = builder.fptosi(simd.call(f"llvm.rint.v{RUN}f32", _RUN_FLOATS, [scaled]), _RUN_INTS)
+    store(builder.trunc(rounded, ir.VectorType(INT8, RUN)), 0)
+    store(scale, layout.scale)
+
+    size = RUN // layout.groups
+    for group in range(layout.groups):
+        members = simd.pick(rounded, range(group * size, (group + 1) * size))
+        total = simd.call(f"llvm.vector.reduce.add.v{size}i32", INT32, [members])
+        group_sum = builder.fmul(builder.sitofp(total, FLOAT), scale)
+        store(builder.fmul(group_sum, FLOAT(-product_zero(encoding))), layout.corrections + group)
+        if encoding.offset_type:
+            store(group_sum, layout.sums + group)

@@ -14,16 +14,13 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from streamsvc_kernels.constants import BAND_ROWS, PANEL_ROWS
-from streamsvc_kernels.cpu.block_layout import LANE_BYTES, LINE_BYTES, BlockLayout, InputLayout
-from streamsvc_kernels.cpu.compiled.blocks import QUADS, Block, Run, unpacked_range
-from streamsvc_kernels.cpu.compiled.byte_vectors import BYTES, INT8, INTS, dot_product_for, splat
-from streamsvc_kernels.cpu.compiled.int8_inputs import PEDESTAL
-from streamsvc_kernels.cpu.compiled.scalars import FLOAT, INT32, INT64, TARGET
+from streamsvc_kernels.cpu.block_layout import LANE_BYTES, LINE_BYTES, HeaderLayout, InputLayout
+from streamsvc_kernels.cpu.compiled.blocks import QUADS, Block, Panel, Run, dot_product_of, product_zero
+from streamsvc_kernels.cpu.compiled.byte_vectors import BYTES, INT8, splat
+from streamsvc_kernels.cpu.compiled.scalars import FLOAT, INT32, INT64
 from streamsvc_kernels.cpu.compiled.simd import FLOATS, LANES, VectorBuilder
 from streamsvc_kernels.cpu.compiled.tiles import for_each_tile_size, in_register_order, pass_width
 from streamsvc_kernels.encoding import RUN, Encoding
-
-_HAS_FUSED_MULTIPLY_ADD = TARGET.has("fma") or TARGET.has("neon")
 
 
 class BandProduct(NamedTuple):
@@ -33,10 +30,11 @@ class BandProduct(NamedTuple):
     inputs: Any  # points to the first token's 32-bit words: its rounded runs, or float32 values for e4m3
     input_stride: Any  # words from one token to the next
     tokens: Any
-    weights: Any  # points to the first byte of the band's first panel
-    panel_stride: Any  # bytes from one of its panels to the next
+    codes: Any  # points to those of the band's first panel
+    headers: Any  # the same
     blocks: Any  # in a panel
-    prefetch_distance: Any  # in bytes. Zero turns prefetching off.
+    panel_stride: Any  # panels from one of the band's to the next
+    prefetch_blocks: Any  # how far ahead to prefetch. Zero turns that off.
 
 
 _ARGUMENT_TYPES = BandProduct(
@@ -44,10 +42,11 @@ _ARGUMENT_TYPES = BandProduct(
     inputs=INT32.as_pointer(),
     input_stride=INT64,
     tokens=INT64,
-    weights=INT8.as_pointer(),
-    panel_stride=INT64,
+    codes=INT8.as_pointer(),
+    headers=INT8.as_pointer(),
     blocks=INT64,
-    prefetch_distance=INT64,
+    panel_stride=INT64,
+    prefetch_blocks=INT64,
 )
 
 
@@ -86,7 +85,8 @@ class _Pass:
         self.vectors = range(width)
         self.pairs = in_register_order(self.tokens, self.vectors)
         self._product = product
-        self._layout = BlockLayout.of(encoding)
+        self._header_bytes = HeaderLayout.of(encoding).size  # these two are of a block
+        self._code_bytes = encoding.block // RUN * encoding.bits * LINE_BYTES
         self._first_row = INT64(0) if width * LANES == BAND_ROWS else first_row
         self._sums = simd.offset(product.sums, self._first_row)
         self._inputs: list[Any] = []  # for each token, a pointer to its words for the current run
@@ -97,26 +97,19 @@ class _Pass:
         product = self._product
         for token, vector in self.pairs:
             simd.store_value(splat(FLOATS, 0), self._sum_pointer(token, vector))
-        rows = [builder.add(self._first_row, INT64(vector * LANES)) for vector in self.vectors]
-        places = [
-            (builder.udiv(row, INT64(PANEL_ROWS)), builder.urem(row, INT64(PANEL_ROWS))) for row in rows
-        ]
+        panels = [self._panel(vector) for vector in self.vectors]
         runs_in_block = self.encoding.block // RUN
         words = self.input_words()
 
         with cgutils.for_range(builder, product.blocks) as (block_number, _):
-            in_first_panel = simd.offset(product.weights, (block_number, self._layout.block_bytes))
-            blocks = [
-                Block(simd, self.encoding, simd.offset(in_first_panel, (panel, product.panel_stride)), row)
-                for panel, row in places
-            ]
+            blocks = [Block(simd, self.encoding, panel, block_number) for panel in panels]
             with cgutils.for_range(builder, INT64(runs_in_block)) as (run_number, _):
                 inputs = simd.offset(
                     product.inputs, (block_number, runs_in_block * words), (run_number, words)
                 )
                 self._inputs = [simd.offset(inputs, (token, product.input_stride)) for token in self.tokens]
                 runs = [Run(block, run_number) for block in blocks]
-                self._prefetch(runs[:: PANEL_ROWS // LANES])
+                self._prefetch(blocks[:: PANEL_ROWS // LANES], run_number)
                 self.multiply_run(runs)
 
     def input_words(self) -> int:
@@ -141,76 +134,87 @@ class _Pass:
     def _sum_pointer(self, token: int, vector: int) -> Any:
         return self.simd.offset(self._sums, token * BAND_ROWS + vector * LANES)
 
-    def _prefetch(self, runs: list[Run]) -> None:
-        """Further on in each of these runs' panels, ask for as many bytes as a run takes."""
+    def _panel(self, vector: int) -> Panel:
         builder = self.simd.builder
-        distance = self._product.prefetch_distance
-        with builder.if_then(builder.icmp_signed("!=", distance, INT64(0))):
-            for run in runs:
-                for line in range(0, self._layout.first_run + self._layout.run_bytes, LINE_BYTES):
-                    self.simd.prefetch(self.simd.offset(run.start, distance, line))
+        product = self._product
+        row = builder.add(self._first_row, INT64(vector * LANES))
+        earlier_blocks = builder.udiv(row, INT64(PANEL_ROWS)), product.panel_stride, product.blocks
+        return Panel(
+            codes=self.simd.offset(product.codes, (*earlier_blocks, self._code_bytes)),
+            headers=self.simd.offset(product.headers, (*earlier_blocks, self._header_bytes)),
+            first_row=builder.urem(row, INT64(PANEL_ROWS)),
+        )
+
+    def _prefetch(self, blocks: list[Block], run_number: Any) -> None:
+        """Ask for this run's share of a later block in each of these blocks' panels."""
+        simd = self.simd
+        ahead = self._product.prefetch_blocks
+        bits = self.encoding.bits
+        header_share = self._header_bytes * RUN // self.encoding.block
+        with simd.builder.if_then(simd.builder.icmp_signed("!=", ahead, INT64(0))):
+            for block in blocks:
+                simd.prefetch(
+                    simd.offset(block.header, (ahead, self._header_bytes), (run_number, header_share))
+                )
+                codes = simd.offset(block.codes, (ahead, self._code_bytes), (run_number, bits * LINE_BYTES))
+                for line in range(bits):
+                    simd.prefetch(simd.offset(codes, line * LINE_BYTES))
 
 
 class _IntegerPass(_Pass):
     @staticmethod
     def spare_registers(encoding: Encoding) -> int:
-        _, largest_code = unpacked_range(encoding)
-        return dot_product_for(largest_code).spare_registers
+        return dot_product_of(encoding).spare_registers
 
     def input_words(self) -> int:
-        return InputLayout.of(self.encoding).words
+        return InputLayout.of(self.encoding).size
 
     def multiply_run(self, runs: list[Run]) -> None:
+        simd = self.simd
         layout = InputLayout.of(self.encoding)
         for group in range(layout.groups):
-            totals = self._dot_products(runs, layout, group)
+            totals = self._dot_products(
+                runs, first_quad=group * QUADS // layout.groups, quads=QUADS // layout.groups
+            )
             scales = [run.scales(group) for run in runs]
             offsets = [run.offsets(group) for run in runs if self.encoding.offset_type]
             for token in self.tokens:
-                load_float = partial(self.load_input, token, as_type=FLOATS)
-                input_scale = load_float(layout.scale)
-                correction = load_float(layout.correction)
-                input_sum = load_float(layout.sums + group) if offsets else None
+                load_float = cache(partial(self.load_input, token, as_type=FLOATS))
                 for vector in self.vectors:
-                    terms = [(self._scaled(totals[token, vector], input_scale, correction), scales[vector])]
+                    total = simd.builder.sitofp(totals[token, vector], FLOATS)
+                    if product_zero(self.encoding):
+                        total = simd.multiply_add(
+                            total, load_float(layout.scale), load_float(layout.corrections + group)
+                        )
+                    else:
+                        total = simd.builder.fmul(total, load_float(layout.scale))
+                    terms = [(total, scales[vector])]
                     if offsets:
-                        terms.append((input_sum, offsets[vector]))
+                        terms.append((load_float(layout.sums + group), offsets[vector]))
                     self.add_to_sum(token, vector, *terms)
 
-    def _dot_products(self, runs: list[Run], layout: InputLayout, group: int) -> dict[tuple[int, int], Any]:
+    def _dot_products(self, runs: list[Run], first_quad: int, quads: int) -> dict[tuple[int, int], Any]:
         """One group's integer sums, for each token and vector."""
         simd = self.simd
-        _, largest_code = unpacked_range(self.encoding)
-        dot = dot_product_for(largest_code)
+        dot = dot_product_of(self.encoding)
 
-        def loader(word: int, as_type: Any) -> Any:
-            return cache(lambda token: self.load_input(token, word, as_type=as_type))
+        def unpack(vector: int, quad: int) -> Any:
+            return dot.prepare(simd, runs[vector].codes(quad))
 
-        def unpacker(quad: int) -> Any:
-            return cache(lambda vector: dot.prepare(simd, runs[vector].codes(quad)))
+        def load_quad(token: int, quad: int) -> Any:
+            return self.load_input(token, quad, as_type=BYTES)
 
-        start_of = loader(layout.starts + group, INTS)
-        totals = {(token, vector): dot.begin(partial(start_of, token)) for token, vector in self.pairs}
-        group_quads = QUADS // layout.groups
-        for quad in range(group * group_quads, (group + 1) * group_quads):
+        totals = dict.fromkeys(self.pairs, splat(dot.sum_type, 0))
+        for quad in range(first_quad, first_quad + quads):
             simd.forget_loads()  # loading packed codes again is cheaper than keeping them in a register
-            weights_of = unpacker(quad)
-            inputs_of = loader(quad, BYTES)
+            weights_of = cache(partial(unpack, quad=quad))
+            inputs_of = cache(partial(load_quad, quad=quad))
             for token, vector in self.pairs:
                 total = totals[token, vector]
                 totals[token, vector] = dot.add(simd, total, weights_of(vector), inputs_of(token))
-        return {
-            (token, vector): dot.end(simd, total, partial(start_of, token))
-            for (token, vector), total in totals.items()
-        }
-
-    def _scaled(self, total: Any, scale: Any, correction: Any) -> Any:
-        """An integer sum times its inputs' scale. Both ways round once, so they give the same float."""
-        builder = self.simd.builder
-        on_pedestal = builder.bitcast(total, FLOATS)
-        if _HAS_FUSED_MULTIPLY_ADD:
-            return self.simd.call(f"llvm.fma.v{LANES}f32", FLOATS, [on_pedestal, scale, correction])
-        return builder.fmul(builder.fsub(on_pedestal, splat(FLOATS, PEDESTAL)), scale)
+        totals = {pair: simd.finish(total) for pair, total in totals.items()}
+        simd.forget_loads()
+        return {pair: dot.end(simd, total) for pair, total in totals.items()}
 
 
 class _FloatPass(_Pass):

@@ -86,26 +86,6 @@ def float_from_bits(_: Any, _bits: Any) -> Any:
     return types.float32(types.int32), emit
 
 
-@intrinsic
-def bits_of(_: Any, _value: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], INT32)
-
-    return types.int32(types.float32), emit
-
-
-@intrinsic
-def as_bytes(_: Any, array: Any) -> Any:
-    """The array's memory, as a pointer to int8. Unlike `view`, it has no check that could raise."""
-    pointer_type = types.CPointer(types.int8)
-
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        return builder.bitcast(data, context.get_value_type(pointer_type))
-
-    return pointer_type(array), emit
-
-
 @numba.njit(**JIT_OPTIONS | {"fastmath": {"contract"}})  # reordering would undo the two parts of ln 2
 def exp(x: np.float32) -> Any:
     """`e ** x` to float32's precision, saturating at ±87. Unlike libm's, a loop over it vectorises."""

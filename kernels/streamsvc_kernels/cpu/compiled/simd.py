@@ -89,9 +89,11 @@ class VectorBuilder:
         """32 bits to every lane: a float32, or a pair of bfloat16 values."""
         if pointer.type.pointee == INT16:
             pointer = self.builder.bitcast(pointer, INT32.as_pointer())
-        value = self.builder.load(pointer, align=2)
-        first_lane = self.builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT32(0))
-        return self.builder.shuffle_vector(first_lane, first_lane, ir.VectorType(INT32, LANES)([0] * LANES))
+        return self.repeat(self.builder.load(pointer, align=2), LANES)
+
+    def repeat(self, value: Any, count: int) -> Any:
+        first_lane = self.builder.insert_element(ir.VectorType(value.type, count)(None), value, INT32(0))
+        return self.pick(first_lane, [0] * count)
 
     def pick(self, vector: Any, indices: Iterable[int], following: Any = None) -> Any:
         """These elements of a vector. Indices past its end continue in the vector `following`."""
@@ -117,6 +119,13 @@ class VectorBuilder:
     def forget_loads(self) -> None:
         """Keep LLVM from reusing, after this point, a value that it loaded before it."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    def finish(self, vector: Any) -> Any:
+        """The same vector, which LLVM must have computed by this point. Putting it off would spill others."""
+        if not TARGET.has("avx512f" if LANES == 16 else "avx2"):
+            return vector  # it takes several registers, which the constraint can't express
+        function_type = ir.FunctionType(vector.type, [vector.type])
+        return self.builder.asm(function_type, "", "=v,0", [vector], side_effect=True)
 
     def add_products(self, variable: Any, a: Any, b: Any) -> None:
         """`variable += a * b`, lane by lane. For PAIRS, each lane gets the products of both values."""
