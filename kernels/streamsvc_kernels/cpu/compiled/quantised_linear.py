@@ -3,7 +3,6 @@
 Each function takes an encoding, and returns the kernel for it.
 """
 
-import os
 from typing import Any
 
 from numba import types
@@ -17,16 +16,18 @@ from streamsvc_kernels.cpu.compiled.blocks import Block, Panel, Run
 from streamsvc_kernels.cpu.compiled.linear import locate, write_band
 from streamsvc_kernels.cpu.compiled.linking import call_linked
 from streamsvc_kernels.cpu.compiled.quantised_tiles import BandProduct, band_product_function
-from streamsvc_kernels.cpu.compiled.scalars import INT32, INT64, Array, jit
+from streamsvc_kernels.cpu.compiled.scalars import INT32, INT64, Array, inlined, jit
 from streamsvc_kernels.cpu.compiled.simd import LANES, VectorBuilder
+from streamsvc_kernels.cpu.compiled.tiles import TILE_ROWS
 from streamsvc_kernels.encoding import RUN, Encoding
 
-_PREFETCH_BYTES = int(os.environ.get("PF", 2048))  # of codes, ahead in each panel
+_STREAMING_BYTES = 1024  # how far ahead in each panel's codes to prefetch, when a step has a single tile
 
 
 def linear(encoding: Encoding) -> Any:
     multiply_band = _band_product(encoding)
-    prefetch_blocks = -(-_PREFETCH_BYTES * 8 // (PANEL_ROWS * encoding.block * encoding.bits))
+    header_bytes = HeaderLayout.of(encoding).size
+    streaming_blocks = -(-_STREAMING_BYTES * 8 // (PANEL_ROWS * encoding.block * encoding.bits))
 
     @jit
     def kernel(
@@ -44,11 +45,27 @@ def linear(encoding: Encoding) -> Any:
         band, tile, first_token, tokens = locate(task)
         bands = len(codes) // BAND_PANELS
         sums = scratch[task.thread]
-        ahead = prefetch_blocks if tile == 0 else 0  # later tiles find the band in the cache
-        multiply_band(sums, x[first_token:], tokens, codes[band], headers[band], bands, ahead)
+        prefetch = _prefetch_plan(task.rows, tile, headers.shape[1] // header_bytes, streaming_blocks)
+        multiply_band(sums, x[first_token:], tokens, codes[band], headers[band], bands, prefetch)
         write_band(out[first_token:], tokens, sums, band, bands, bias, first, end)
 
     return kernel
+
+
+@inlined
+def _prefetch_plan(rows: int, tile: int, blocks: int, streaming_blocks: int) -> tuple[int, int]:
+    """How many blocks ahead to prefetch, and a bit for each panel to do that in.
+
+    A band's tiles share out the next band's panels, so that memory is read while they multiply.
+    """
+    tiles = min(-(-rows // TILE_ROWS), BAND_PANELS)
+    if tiles == 1:
+        return streaming_blocks, 2**BAND_PANELS - 1
+    panels = 0
+    for panel in range(BAND_PANELS):
+        if panel % tiles == tile:
+            panels |= 1 << panel
+    return blocks, panels
 
 
 def embed(encoding: Encoding) -> Any:
@@ -70,11 +87,12 @@ def _count_blocks(simd: VectorBuilder, encoding: Encoding, headers: Any) -> Any:
 def _band_product(encoding: Encoding) -> Any:
     @intrinsic
     def multiply_band(
-        _: Any, sums: Any, x: Any, _tokens: Any, codes: Any, headers: Any, _stride: Any, _ahead: Any
+        _: Any, sums: Any, x: Any, _tokens: Any, codes: Any, headers: Any, _stride: Any, prefetch: Any
     ) -> Any:
         def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
             simd = VectorBuilder(context, builder)
-            sums_value, x_value, tokens, codes_value, headers_value, panel_stride, ahead = args
+            sums_value, x_value, tokens, codes_value, headers_value, panel_stride, prefetch_value = args
+            prefetch_blocks, prefetched_panels = cgutils.unpack_tuple(builder, prefetch_value)
             inputs = simd.array(x, x_value)
             first_headers = simd.array(headers, headers_value)
             product = BandProduct(
@@ -86,11 +104,12 @@ def _band_product(encoding: Encoding) -> Any:
                 headers=first_headers.data,
                 blocks=_count_blocks(simd, encoding, first_headers),
                 panel_stride=panel_stride,
-                prefetch_blocks=ahead,
+                prefetch_blocks=prefetch_blocks,
+                prefetched_panels=prefetched_panels,
             )
             call_linked(builder, band_product_function(encoding), list(product))
 
-        return types.void(sums, x, types.int64, codes, headers, types.int64, types.int64), emit
+        return types.void(sums, x, types.int64, codes, headers, types.int64, prefetch), emit
 
     return multiply_band
 

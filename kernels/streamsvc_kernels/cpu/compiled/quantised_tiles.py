@@ -34,7 +34,8 @@ class BandProduct(NamedTuple):
     headers: Any  # the same
     blocks: Any  # in a panel
     panel_stride: Any  # panels from one of the band's to the next
-    prefetch_blocks: Any  # how far ahead to prefetch. Zero turns that off.
+    prefetch_blocks: Any  # how far ahead to prefetch
+    prefetched_panels: Any  # a bit for each panel in which to do that
 
 
 _ARGUMENT_TYPES = BandProduct(
@@ -47,6 +48,7 @@ _ARGUMENT_TYPES = BandProduct(
     blocks=INT64,
     panel_stride=INT64,
     prefetch_blocks=INT64,
+    prefetched_panels=INT64,
 )
 
 
@@ -109,7 +111,8 @@ class _Pass:
                 )
                 self._inputs = [simd.offset(inputs, (token, product.input_stride)) for token in self.tokens]
                 runs = [Run(block, run_number) for block in blocks]
-                self._prefetch(blocks[:: PANEL_ROWS // LANES], run_number)
+                for vector in self.vectors[:: PANEL_ROWS // LANES]:
+                    self._prefetch(vector, blocks[vector], run_number)
                 self.multiply_run(runs)
 
     def input_words(self) -> int:
@@ -134,31 +137,37 @@ class _Pass:
     def _sum_pointer(self, token: int, vector: int) -> Any:
         return self.simd.offset(self._sums, token * BAND_ROWS + vector * LANES)
 
-    def _panel(self, vector: int) -> Panel:
+    def _place(self, vector: int) -> tuple[Any, Any]:
+        """Which of the band's panels has this vector, and the vector's first row there."""
         builder = self.simd.builder
-        product = self._product
         row = builder.add(self._first_row, INT64(vector * LANES))
-        earlier_blocks = builder.udiv(row, INT64(PANEL_ROWS)), product.panel_stride, product.blocks
+        return builder.udiv(row, INT64(PANEL_ROWS)), builder.urem(row, INT64(PANEL_ROWS))
+
+    def _panel(self, vector: int) -> Panel:
+        product = self._product
+        panel, first_row = self._place(vector)
+        earlier_blocks = panel, product.panel_stride, product.blocks
         return Panel(
             codes=self.simd.offset(product.codes, (*earlier_blocks, self._code_bytes)),
             headers=self.simd.offset(product.headers, (*earlier_blocks, self._header_bytes)),
-            first_row=builder.urem(row, INT64(PANEL_ROWS)),
+            first_row=first_row,
         )
 
-    def _prefetch(self, blocks: list[Block], run_number: Any) -> None:
-        """Ask for this run's share of a later block in each of these blocks' panels."""
+    def _prefetch(self, vector: int, block: Block, run_number: Any) -> None:
+        """Ask for this run's share of a later block in the vector's panel."""
         simd = self.simd
+        builder = simd.builder
         ahead = self._product.prefetch_blocks
         bits = self.encoding.bits
         header_share = self._header_bytes * RUN // self.encoding.block
-        with simd.builder.if_then(simd.builder.icmp_signed("!=", ahead, INT64(0))):
-            for block in blocks:
-                simd.prefetch(
-                    simd.offset(block.header, (ahead, self._header_bytes), (run_number, header_share))
-                )
-                codes = simd.offset(block.codes, (ahead, self._code_bytes), (run_number, bits * LINE_BYTES))
-                for line in range(bits):
-                    simd.prefetch(simd.offset(codes, line * LINE_BYTES))
+        panel, _ = self._place(vector)
+        with builder.if_then(
+            builder.trunc(builder.lshr(self._product.prefetched_panels, panel), ir.IntType(1))
+        ):
+            simd.prefetch(simd.offset(block.header, (ahead, self._header_bytes), (run_number, header_share)))
+            codes = simd.offset(block.codes, (ahead, self._code_bytes), (run_number, bits * LINE_BYTES))
+            for line in range(bits):
+                simd.prefetch(simd.offset(codes, line * LINE_BYTES))
 
 
 class _IntegerPass(_Pass):
