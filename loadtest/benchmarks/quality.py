@@ -22,8 +22,8 @@ from torch import Tensor
 
 from streamsvc.backends.local.messages import EngineOptions, Quantize
 from streamsvc.engine.loading.progress import CompileProgress
-from streamsvc.engine.model_source import open_source
 from streamsvc.engine.startup import load_model
+from streamsvc.engine.stored_model import open_stored_model
 from streamsvc.pipeline.model_files import ModelFiles
 from streamsvc_kernels.constants import PAGE_SIZE
 from streamsvc_kernels.cpu.graph import Buffer, RowCount
@@ -54,7 +54,7 @@ def _logprobs(path: Path, quantize: Quantize | None, chunks: Tensor) -> Iterator
     """`[scored positions, V]` for each chunk, from the CPU's kernels."""
     options = EngineOptions(max_model_len=_CHUNK, quantize=quantize)
     cpu = torch.device("cpu")
-    model = load_model(open_source(path, options, cpu), options, cpu, report=lambda _: None)
+    model = load_model(open_stored_model(path, options, cpu), options, cpu, report=lambda _: None)
 
     def buffer(values: Tensor) -> Buffer:
         count = RowCount(len(values))

@@ -21,7 +21,6 @@ from streamsvc.engine.loading.quantising import (
     quantised_bytes,
 )
 from streamsvc.engine.loading.weights import WeightReader
-from streamsvc.engine.model_source import ModelSource, open_source
 from streamsvc.engine.models import build_model
 from streamsvc.engine.models.config import NeedsFallback
 from streamsvc.engine.models.interface import Model
@@ -29,6 +28,7 @@ from streamsvc.engine.running import cuda_graphs
 from streamsvc.engine.running.self_check import checked_runner
 from streamsvc.engine.running.tensor_runner import TensorRunner
 from streamsvc.engine.scheduling.pacing import Pacer
+from streamsvc.engine.stored_model import StoredModel, open_stored_model
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels import reference
 from streamsvc_kernels.matrix import Layout
@@ -54,7 +54,7 @@ def check_runnable(path: Path, options: EngineOptions) -> None:
     """Refuse what can be refused without the weights. Loading may refuse more."""
     device = pick_device(options, report=lambda _: None)  # loading will report the same
     try:
-        _checked_source(path, options, device)
+        _checked_model(path, options, device)
     except NeedsFallback:
         from streamsvc.engine.fallback.loader import check_known_to_transformers
 
@@ -64,44 +64,44 @@ def check_runnable(path: Path, options: EngineOptions) -> None:
 def load_engine(path: Path, options: EngineOptions, report: Report) -> Engine:
     device = pick_device(options, report)
     try:
-        source = _checked_source(path, options, device)
+        stored = _checked_model(path, options, device)
     except NeedsFallback as reason:
         report(Progress(f"Using the fallback path (transformers' model code), since {reason}"))
     else:
-        report(Progress(f"Using the fast path (streamsvc's own code for {source.config.model_type})"))
-        return build_engine(load_model(source, options, device, report), options, report)
+        report(Progress(f"Using the fast path (streamsvc's own code for {stored.config.model_type})"))
+        return build_engine(load_model(stored, options, device, report), options, report)
     from streamsvc.engine.fallback.startup import load_fallback_engine
 
     return load_fallback_engine(path, options, device, report)
 
 
-def _checked_source(path: Path, options: EngineOptions, device: torch.device) -> ModelSource:
-    """The model's source, once it is known to suit the fast path, the options and the machine."""
-    source = open_source(path, options, device)
-    cache_size.pick_window(options, source.config.max_positions)
-    if options.quantize and source.is_quantised:
+def _checked_model(path: Path, options: EngineOptions, device: torch.device) -> StoredModel:
+    """The stored model, once it is known to suit the fast path, the options and the machine."""
+    stored = open_stored_model(path, options, device)
+    cache_size.pick_window(options, stored.config.max_positions)
+    if options.quantize and stored.is_quantised:
         raise LoadError(ALREADY_QUANTISED)
-    dtype = pick_dtype(options, source.config.stored_dtype, device)
-    check_weights_fit(_weight_bytes(source, options, dtype), device)
-    return source
+    dtype = pick_dtype(options, stored.config.stored_dtype, device)
+    check_weights_fit(_weight_bytes(stored, options, dtype), device)
+    return stored
 
 
-def _weight_bytes(source: ModelSource, options: EngineOptions, dtype: torch.dtype | None) -> int:
+def _weight_bytes(stored: StoredModel, options: EngineOptions, dtype: torch.dtype | None) -> int:
     """An estimate of what the checkpoint will yield, once its floats have this type."""
     if options.quantize:
-        return quantised_bytes(options.quantize, weights=source.weight_bytes(torch.bfloat16) // 2)
-    return source.weight_bytes(dtype)
+        return quantised_bytes(options.quantize, weights=stored.weight_bytes(torch.bfloat16) // 2)
+    return stored.weight_bytes(dtype)
 
 
-def load_model(source: ModelSource, options: EngineOptions, device: torch.device, report: Report) -> Model:
-    config = source.config
+def load_model(stored: StoredModel, options: EngineOptions, device: torch.device, report: Report) -> Model:
+    config = stored.config
     dtype = pick_dtype(options, config.stored_dtype, device)
-    checkpoint = source.open_checkpoint()
+    checkpoint = stored.open_checkpoint()
     if options.quantize:
-        quantiser = Quantiser(options.quantize, source.files(), checkpoint.names, report)
+        quantiser = Quantiser(options.quantize, stored.files(), checkpoint.names, report)
         checkpoint = QuantisingCheckpoint(checkpoint, quantiser)
     label = loading_label(device, dtype, options.quantize)
-    bar = LoadingBar(report, label, _weight_bytes(source, options, dtype=None))
+    bar = LoadingBar(report, label, _weight_bytes(stored, options, dtype=None))
     weights = WeightReader(checkpoint, dtype, device, _DEFAULTS[device.type].layout, bar.update)
     model = build_model(config, weights, cache_size.pick_window(options, config.max_positions))
     bar.finish()

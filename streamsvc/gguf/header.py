@@ -52,7 +52,7 @@ class TensorEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     file: Path
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
@@ -83,12 +83,12 @@ class Header:
         return items
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: Path) -> GgufHeader:
     with _mapped(file) as data:
         return parse_header(data, file)
 
 
-def parse_header(data: Buffer, file: Path) -> Header:
+def parse_header(data: Buffer, file: Path) -> GgufHeader:
     """`data` is the start of the file."""
     if data[: len(_MAGIC)] != _MAGIC:
         raise LoadError(f"{file} is not a GGUF file: it starts with {bytes(data[:16])!r}")
@@ -113,7 +113,7 @@ def parse_header(data: Buffer, file: Path) -> Header:
         if entry.offset % alignment:
             raise cursor.damaged(f"the tensor {entry.name} is not aligned")
         tensors[entry.name] = entry._replace(offset=data_start + entry.offset)
-    return Header(file, metadata, tensors, cursor.position)
+    return GgufHeader(file, metadata, tensors, cursor.position)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from streamsvc.gguf.header import Header, TensorEntry, read_header
+from streamsvc.gguf.header import GgufHeader, TensorEntry, read_header
 from streamsvc.protocol.errors import LoadError
 
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!00000)\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -27,13 +27,13 @@ def part_names(name: str) -> list[str]:
     return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]
 
 
-def read_first_header(any_part: Path) -> Header:
+def read_first_header(any_part: Path) -> GgufHeader:
     return _read_part(any_part.with_name(part_names(any_part.name)[0]), any_part)
 
 
 @dataclass(frozen=True)
 class GgufModel:
-    header: Header  # the first part's
+    header: GgufHeader  # the first part's
     tensors: dict[str, TensorEntry]  # of all parts
 
     @classmethod
@@ -54,13 +54,13 @@ class GgufModel:
         return cls(first, tensors)
 
 
-def _read_part(part: Path, given_part: Path) -> Header:
+def _read_part(part: Path, given_part: Path) -> GgufHeader:
     if part != given_part and not part.exists():
         raise LoadError(f"{given_part} is one part of a model, and the part {part.name} is missing")
     return read_header(part)
 
 
-def _check_place(header: Header, index: int, count: int) -> None:
+def _check_place(header: GgufHeader, index: int, count: int) -> None:
     stated_index = header.get("split.no", int) or 0
     stated_count = header.get("split.count", int) or 1
     if (stated_index, stated_count) != (index, count):

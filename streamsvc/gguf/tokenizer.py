@@ -6,7 +6,7 @@ transformers' own conversion guesses at rules that it doesn't know, and misses s
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from streamsvc.gguf.header import Header
+from streamsvc.gguf.header import GgufHeader
 from streamsvc.gguf.split_rules import SPLIT_RULES
 from streamsvc.gguf.tokens import Tokens
 from streamsvc.protocol.errors import LoadError
@@ -19,7 +19,7 @@ _PHI3_KEEPS_WHITESPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _Merges = list[tuple[str, str]]
 
 
-def build_tokenizer(header: Header, tokens: Tokens) -> Tokenizer:
+def build_tokenizer(header: GgufHeader, tokens: Tokens) -> Tokenizer:
     kind = header.require("tokenizer.ggml.model", str)
     match kind:
         case "gpt2":
@@ -40,7 +40,7 @@ def build_tokenizer(header: Header, tokens: Tokens) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(header: Header, tokens: Tokens) -> Tokenizer:
+def _byte_level(header: GgufHeader, tokens: Tokens) -> Tokenizer:
     name = header.require("tokenizer.ggml.pre", str)
     if name not in SPLIT_RULES:
         raise LoadError(
@@ -59,7 +59,9 @@ def _byte_level(header: Header, tokens: Tokens) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(header: Header, tokens: Tokens, merges: _Merges, *, pads_by_default: bool) -> Tokenizer:
+def _sentencepiece(
+    header: GgufHeader, tokens: Tokens, merges: _Merges, *, pads_by_default: bool
+) -> Tokenizer:
     """One that pads puts a space before each stretch of text between added tokens."""
     unknown = tokens.named().get("unk_token")
     tokenizer = Tokenizer(
@@ -78,7 +80,7 @@ def _sentencepiece(header: Header, tokens: Tokens, merges: _Merges, *, pads_by_d
     return tokenizer
 
 
-def _listed_merges(header: Header, tokens: Tokens) -> _Merges:
+def _listed_merges(header: GgufHeader, tokens: Tokens) -> _Merges:
     # Merges share the vocabulary's strings. Copies would take tens of megabytes.
     known = {spelling: spelling for spelling in tokens.spellings}
     merges = []
@@ -92,7 +94,7 @@ def _listed_merges(header: Header, tokens: Tokens) -> _Merges:
     return merges
 
 
-def _merges_by_score(header: Header, tokens: Tokens) -> _Merges:
+def _merges_by_score(header: GgufHeader, tokens: Tokens) -> _Merges:
     """SentencePiece lists no merges. It joins any two pieces that spell a token, the best score first."""
     scores = header.read_array("tokenizer.ggml.scores", float, int)
     if len(scores) < len(tokens.spellings):

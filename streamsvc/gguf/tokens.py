@@ -4,7 +4,7 @@ import re
 
 from gguf import TokenType
 
-from streamsvc.gguf.header import Header
+from streamsvc.gguf.header import GgufHeader
 from streamsvc.protocol.errors import LoadError
 
 _ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -29,7 +29,7 @@ _BRACKETED = re.compile(r"[<\[].*\w.*[>\]]")
 
 
 class Tokens:
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: GgufHeader) -> None:
         self._header = header
         self.spellings = header.read_array("tokenizer.ggml.tokens", str)
         self.types = header.read_array("tokenizer.ggml.token_type", int)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from streamsvc.engine.loading.config_file import USE_UPSTREAM
-from streamsvc.gguf.header import Header
+from streamsvc.gguf.header import GgufHeader
 from streamsvc.protocol.errors import LoadError
 
 # transformers' name for each of GGUF's, without `.weight` or `.bias`. `{}` is a layer's number.
@@ -59,7 +59,7 @@ _MISTRAL = Architecture(
 )
 
 
-def architecture_of(header: Header) -> Architecture:
+def architecture_of(header: GgufHeader) -> Architecture:
     name = header.require("general.architecture", str)
     if name not in _ARCHITECTURES:
         raise LoadError(

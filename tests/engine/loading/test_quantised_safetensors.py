@@ -12,10 +12,10 @@ from streamsvc import LoadError
 from streamsvc.backends.local.messages import EngineOptions
 from streamsvc.engine.loading.quantised_safetensors import QuantisedCheckpoint, parse_scheme
 from streamsvc.engine.loading.weights import WeightReader
-from streamsvc.engine.model_source import open_source
 from streamsvc.engine.models import build_model, parse_config
 from streamsvc.engine.models.config import NeedsFallback
 from streamsvc.engine.startup import check_runnable
+from streamsvc.engine.stored_model import open_stored_model
 from streamsvc_kernels.encoding import Encoding
 from streamsvc_kernels.matrix import Layout
 from tests.engine.checkpoints import (
@@ -237,7 +237,7 @@ def write_model(folder, case):
 @pytest.mark.parametrize("case", ["gptq-desc-act", "fp8-blocks"])
 def test_a_model_generates_what_transformers_does_with_the_same_weights(tmp_path, case):
     expected = greedy(write_model(tmp_path, case), [5, 6, 7], 8)
-    source = open_source(tmp_path, EngineOptions(), DEVICE)
+    source = open_stored_model(tmp_path, EngineOptions(), DEVICE)
     weights = WeightReader(source.open_checkpoint(), torch.float32, DEVICE, Layout.ROWS)
     model = build_model(source.config, weights, max_len=64)
     assert generate(engine_over(tensor_runner(model)), [[5, 6, 7]], 8) == [expected]

@@ -32,7 +32,7 @@ _E4M3_TO_HALF_BIAS = 2.0**8  # the two types' exponents have biases of 7 and 15
 
 
 def _unpacked_range(encoding: Encoding) -> tuple[int, int]:
-    """The zero of the bytes that `Run.codes` gives, and the largest of them."""
+    """The zero of the bytes that `PackedRun.codes` gives, and the largest of them."""
     if table := LEVEL_TABLES.get(encoding.levels):
         return -min(table), max(table) - min(table)
     return encoding.zero, 2**encoding.bits - 1
@@ -84,7 +84,7 @@ class Block:
         return builder.bitcast(builder.shl(bits, splat(INTS, 16)), FLOATS)
 
 
-class Run:
+class PackedRun:
     """One run of a block."""
 
     def __init__(self, block: Block, number: Any) -> None:

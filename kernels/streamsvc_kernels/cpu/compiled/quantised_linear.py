@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from streamsvc_kernels.constants import BAND_PANELS, PANEL_ROWS
 from streamsvc_kernels.cpu.block_layout import HeaderLayout
 from streamsvc_kernels.cpu.calling import Task
-from streamsvc_kernels.cpu.compiled.blocks import Block, Panel, Run
+from streamsvc_kernels.cpu.compiled.blocks import Block, PackedRun, Panel
 from streamsvc_kernels.cpu.compiled.linear import locate, write_band
 from streamsvc_kernels.cpu.compiled.linking import call_linked
 from streamsvc_kernels.cpu.compiled.quantised_tiles import BandProduct, band_product_function
@@ -132,7 +132,7 @@ def _row_unpacker(encoding: Encoding) -> Any:
             ):
                 block = Block(simd, encoding, panel, block_number)
                 with cgutils.for_range(builder, INT64(encoding.block // RUN)) as (run_number, _):
-                    run = Run(block, run_number)
+                    run = PackedRun(block, run_number)
                     place = simd.offset(floats, (block_number, encoding.block), (run_number, RUN))
                     for column in range(RUN):
                         weight = builder.extract_element(run.weights(column), lane)

@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 from streamsvc_kernels.constants import BAND_ROWS, PANEL_ROWS
 from streamsvc_kernels.cpu.block_layout import LANE_BYTES, LINE_BYTES, HeaderLayout, InputLayout
-from streamsvc_kernels.cpu.compiled.blocks import QUADS, Block, Panel, Run, dot_product_of, product_zero
+from streamsvc_kernels.cpu.compiled.blocks import QUADS, Block, PackedRun, Panel, dot_product_of, product_zero
 from streamsvc_kernels.cpu.compiled.byte_vectors import BYTES, INT8, splat
 from streamsvc_kernels.cpu.compiled.scalars import FLOAT, INT32, INT64
 from streamsvc_kernels.cpu.compiled.simd import FLOATS, LANES, VectorBuilder
@@ -110,7 +110,7 @@ class _Pass:
                     product.inputs, (block_number, runs_in_block * words), (run_number, words)
                 )
                 self._inputs = [simd.offset(inputs, (token, product.input_stride)) for token in self.tokens]
-                runs = [Run(block, run_number) for block in blocks]
+                runs = [PackedRun(block, run_number) for block in blocks]
                 for vector in self.vectors[:: PANEL_ROWS // LANES]:
                     self._prefetch(vector, blocks[vector], run_number)
                 self.multiply_run(runs)
@@ -119,7 +119,7 @@ class _Pass:
         """How many a token has for each run."""
         raise NotImplementedError
 
-    def multiply_run(self, runs: list[Run]) -> None:
+    def multiply_run(self, runs: list[PackedRun]) -> None:
         raise NotImplementedError
 
     def load_input(self, token: int, *word_terms: Any, as_type: Any) -> Any:
@@ -178,7 +178,7 @@ class _IntegerPass(_Pass):
     def input_words(self) -> int:
         return InputLayout.of(self.encoding).size
 
-    def multiply_run(self, runs: list[Run]) -> None:
+    def multiply_run(self, runs: list[PackedRun]) -> None:
         simd = self.simd
         layout = InputLayout.of(self.encoding)
         for group in range(layout.groups):
@@ -202,7 +202,7 @@ class _IntegerPass(_Pass):
                         terms.append((load_float(layout.sums + group), offsets[vector]))
                     self.add_to_sum(token, vector, *terms)
 
-    def _dot_products(self, runs: list[Run], first_quad: int, quads: int) -> dict[tuple[int, int], Any]:
+    def _dot_products(self, runs: list[PackedRun], first_quad: int, quads: int) -> dict[tuple[int, int], Any]:
         """One group's integer sums, for each token and vector."""
         simd = self.simd
         dot = dot_product_of(self.encoding)
@@ -236,7 +236,7 @@ class _FloatPass(_Pass):
     def input_words(self) -> int:
         return RUN
 
-    def multiply_run(self, runs: list[Run]) -> None:
+    def multiply_run(self, runs: list[PackedRun]) -> None:
         simd = self.simd
         totals = {pair: simd.variable(splat(FLOATS, 0)) for pair in self.pairs}
         with cgutils.for_range(simd.builder, INT64(QUADS)) as (quad, _):

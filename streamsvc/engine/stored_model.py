@@ -19,7 +19,7 @@ from streamsvc.gguf.parts import GgufModel
 from streamsvc.protocol.errors import LoadError
 
 
-class ModelSource(ABC):
+class StoredModel(ABC):
     """The constructor reads no weights. It raises `NeedsFallback` if only transformers can run the model."""
 
     config: ModelConfig
@@ -37,11 +37,11 @@ class ModelSource(ABC):
     def open_checkpoint(self) -> Checkpoint: ...
 
 
-def open_source(path: Path, options: EngineOptions, device: torch.device) -> ModelSource:
+def open_stored_model(path: Path, options: EngineOptions, device: torch.device) -> StoredModel:
     return _Folder(path, options) if path.is_dir() else _Gguf(path, device)
 
 
-class _Folder(ModelSource):
+class _Folder(StoredModel):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         raw = read_config_file(folder, trust_remote_code=options.trust_remote_code)
         if has_own_code(raw) and options.trust_remote_code:
@@ -64,7 +64,7 @@ class _Folder(ModelSource):
         return QuantisedCheckpoint(self._folder, scheme) if scheme else SafetensorsCheckpoint(self._folder)
 
 
-class _Gguf(ModelSource):
+class _Gguf(StoredModel):
     """The fallback can't read one, so what the fast path lacks is an error."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
