@@ -98,7 +98,9 @@ def load_model(stored: StoredModel, options: EngineOptions, device: torch.device
     dtype = pick_dtype(options, config.stored_dtype, device)
     checkpoint = stored.open_checkpoint()
     if options.quantize:
-        quantiser = Quantiser(options.quantize, stored.files(), checkpoint.names, report)
+        quantiser = Quantiser(
+            options.quantize, stored.files(), checkpoint.names, report, tied=config.tie_word_embeddings
+        )
         checkpoint = QuantisingCheckpoint(checkpoint, quantiser)
     label = loading_label(device, dtype, options.quantize)
     bar = LoadingBar(report, label, _weight_bytes(stored, options, dtype=None))

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from streamsvc.backends.local.messages import Progress
 from streamsvc.engine.loading.progress import CompileProgress, LoadingBar, Report
 from streamsvc.engine.loading.quantising import Quantiser
 from streamsvc_kernels.cpu.graph import Buffer, RowCount
@@ -39,21 +40,30 @@ def quantise_linear_layers(
     }
     bar = LoadingBar(report, label, sum(layer.weight.nbytes for layer in layers.values()) or 1)
     shared_memory = cache(lambda width, _purpose: torch.empty(_MAX_ROWS, width))
+    share = sum(layer.weight.numel() for layer in layers.values()) / sum(
+        map(Tensor.numel, model.parameters())
+    )
+    report(Progress(f"On this path only linear layers are quantised. They have {share:.0%} of the weights."))
+
+    @cache  # once is enough
+    def warn_of_unpacking() -> None:
+        text = "The model's code reads quantised weights directly, so they are unpacked at every step."
+        report(Progress(f"{text} It will be faster without --quantize.", warning=True))
+
     done_bytes = 0
     for name, layer in layers.items():
         weight = layer.weight
         rows = quantiser.quantised(name, tuple(weight.shape), weight.detach)
         _page_out(weight)
+        matrix: Matrix
         if device.type == "cpu":
-            panels = QuantisedPanels.pack(rows)
-            quantised = _QuantisedWeight(
-                panels, _cpu_product(panels, shared_memory, report), weight.dtype, device
-            )
+            matrix = QuantisedPanels.pack(rows)
+            product = _cpu_product(matrix, shared_memory, report)
         else:
-            on_card = rows.to(device)
-            quantised = _QuantisedWeight(on_card, _cuda_product(on_card), weight.dtype, device)
+            matrix = rows.to(device)
+            product = _cuda_product(matrix)
         del layer.weight
-        layer.weight = quantised
+        layer.weight = _QuantisedWeight(matrix, product, warn_of_unpacking, weight.dtype, device)
         done_bytes += weight.nbytes
         bar.update(done_bytes)
     bar.finish()
@@ -64,12 +74,25 @@ class _QuantisedWeight(Tensor):
 
     matrix: Matrix
     product: _Product
+    on_unpack: Callable[[], None]
 
-    def __new__(cls, matrix: Matrix, product: _Product, dtype: torch.dtype, device: torch.device) -> Self:
+    def __new__(
+        cls,
+        matrix: Matrix,
+        product: _Product,
+        on_unpack: Callable[[], None],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Self:
         weight = cls._make_wrapper_subclass(cls, (matrix.rows, matrix.columns), dtype=dtype, device=device)
         weight.matrix = matrix
         weight.product = product
+        weight.on_unpack = on_unpack
         return weight
+
+    def unpack(self) -> Tensor:
+        self.on_unpack()
+        return self.matrix.dense().to(self.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,9 +105,7 @@ class _QuantisedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(
-            cls, lambda weight: weight.matrix.dense().to(weight.dtype), (args, kwargs)
-        )
+        args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs))
         return func(*args, **kwargs or {})
 
 

@@ -48,6 +48,8 @@ class SafetensorsCheckpoint:
         tensor = self.read_any_shape(name)
         if tensor.shape != shape:
             raise LoadError(f"{name} has the shape {list(tensor.shape)}; the config implies {list(shape)}")
+        if not tensor.is_floating_point() or tensor.itemsize == 1:
+            raise LoadError(f"{name} has the type {tensor.dtype}, but the checkpoint lacks its scales")
         return tensor
 
     def read_any_shape(self, name: str) -> Tensor:

@@ -11,6 +11,7 @@ from streamsvc.backends.local.messages import Quantize
 from streamsvc.engine.loading.checkpoint import Checkpoint, StoredTensor
 from streamsvc.engine.loading.progress import CompileProgress, Report
 from streamsvc.engine.loading.weight_cache import WeightCache
+from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels.cpu.quantiser import encoding_for, quantise
 from streamsvc_kernels.encoding import RUN
 from streamsvc_kernels.quantised import QuantisedRows
@@ -21,7 +22,7 @@ _BITS_PER_WEIGHT = {"int8": 8.5, "int4": 5.0}  # on average, with scales
 _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 _EMBEDDING = "embed_tokens.weight"
 _HEAD = "lm_head.weight"
-_ROUTERS = (".gate.weight", "router.weight")  # a small error there picks another expert
+_ROUTER = re.compile(r"\.(gate|router)\.")  # a small error there picks another expert
 
 
 def quantised_bytes(mode: Quantize, weights: int) -> int:
@@ -30,24 +31,29 @@ def quantised_bytes(mode: Quantize, weights: int) -> int:
 
 
 class Quantiser:
-    """`files` are the checkpoint's, and `names` those of all its tensors."""
+    """`files` and `names` are the checkpoint's. One that is `tied` may store its head all the same."""
 
-    def __init__(self, mode: Quantize, files: list[Path], names: Collection[str], report: Report) -> None:
+    def __init__(
+        self, mode: Quantize, files: list[Path], names: Collection[str], report: Report, *, tied: bool = False
+    ) -> None:
         self._mode = mode
         self._cache = WeightCache(files, mode, report)
         self._listener = CompileProgress(report)
-        self._is_tied = not any(name.endswith(_HEAD) for name in names)
+        self._is_tied = tied or not any(name.endswith(_HEAD) for name in names)
         self._layers = 1 + max(filter(None, map(_layer_of, names)), default=0)
 
     def takes(self, name: str, shape: tuple[int, ...]) -> bool:
-        return len(shape) == 2 and shape[1] % RUN == 0 and not name.endswith(_ROUTERS)
+        return len(shape) == 2 and shape[1] % RUN == 0 and not _ROUTER.search(name)
 
     def quantised(self, name: str, shape: tuple[int, ...], read: Callable[[], Tensor]) -> QuantisedRows:
         """`read` is called only if the cache lacks the matrix."""
         encoding = encoding_for(self.bits_for(name), shape[1])
         matrix = self._cache.load(name, encoding)
         if matrix is None or (matrix.rows, matrix.columns) != shape:
-            matrix = quantise(read(), encoding, self._listener)
+            weights = read()
+            if not all(extreme.isfinite() for extreme in weights.aminmax()):
+                raise LoadError(f"can't quantise {name}, since it has a NaN or an infinity")
+            matrix = quantise(weights, encoding, self._listener)
             self._cache.store(name, matrix)
         return matrix
 

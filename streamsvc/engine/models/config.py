@@ -46,6 +46,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     model_type: str
     vocab_size: Count
     max_position_embeddings: Count
+    tie_word_embeddings: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
     quantization_config: Any = None

@@ -27,7 +27,6 @@ class LlamaConfig(RopeModelConfig, frozen=True, kw_only=True):
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
     rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
     layer_types: list[str] | None = None

@@ -19,8 +19,9 @@ def find_source(name: str, *, with_code: bool) -> ModelSource:
     """For a model on the hub, this downloads all but its weights."""
     path = Path(name).expanduser()
     if path.is_dir():
+        _refuse_folder_of_ggufs(path)
         return FolderSource(name, path)
-    if path.is_file() and is_gguf_name(name):
+    if path.is_file():  # its name may lack the suffix, as those of Ollama's files do
         return GgufSource(path.absolute())
     repository, has_tag, tag = name.partition(":")
     is_meant_as_path = name.startswith((".", "/", "~")) or (is_gguf_name(name) and not has_tag)
@@ -37,6 +38,12 @@ def find_source(name: str, *, with_code: bool) -> ModelSource:
             return gguf
         raise
     return folder if folder.has_weights() else _gguf_without_tag(name) or folder
+
+
+def _refuse_folder_of_ggufs(folder: Path) -> None:
+    ggufs = sorted(folder.glob("*.gguf"))
+    if ggufs and not any(folder.glob("tokenizer*")):
+        raise LoadError(f"{folder} is a folder of GGUF files, so name one, such as {ggufs[0]}")
 
 
 def _gguf_without_tag(repository: str) -> HubGgufSource | None:

@@ -65,8 +65,6 @@ class FolderSource:
         except Exception as error:  # transformers has no single type of error for a broken or absent file
             needs_code = "trust_remote_code" in str(error)
             cause = "it has code of its own; see --trust-remote-code" if needs_code else first_line(error)
-            if ggufs := sorted(self.path.glob("*.gguf")):
-                cause = f"it is a folder of GGUF files, so name one, such as {ggufs[0]}"
             raise LoadError(f"can't load the tokenizer of {self.name}: {cause}") from None
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise LoadError(f"the tokenizer of {self.name} is not supported: it has no tokenizer.json")

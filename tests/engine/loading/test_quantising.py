@@ -14,7 +14,7 @@ from streamsvc.engine.loading.progress import CompileProgress
 from streamsvc.engine.startup import load_engine
 from streamsvc.protocol.errors import LoadError
 from streamsvc_kernels.cpu.quantiser import encoding_for, quantise
-from tests.engine.checkpoints import VOCAB, change_config, run_jobs
+from tests.engine.checkpoints import VOCAB, change_config, change_tensors, run_jobs
 
 PROMPT = list(range(1, 80))
 SILENT = CompileProgress(lambda _: None)
@@ -137,3 +137,42 @@ def test_a_quantised_checkpoint_is_not_quantised_again(tmp_path, model_type):
     change_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     with pytest.raises(LoadError, match="quantised already"):
         first_logprobs(folder, "int4")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda weights: weights.fill_diagonal_(torch.nan), "has a NaN"),
+        (lambda weights: weights.to(torch.float8_e4m3fn), "lacks its scales"),
+    ],
+    ids=["nan", "float8"],
+)
+def test_weights_that_cannot_be_quantised_are_refused_by_name(tmp_path, spoil, problem):
+    name = "model.layers.1.mlp.up_proj.weight"
+    folder = write_model(tmp_path)
+    change_tensors(folder, lambda tensors: tensors.update({name: spoil(tensors[name])}))
+    with pytest.raises(LoadError, match=f"{name}.*{problem}"):
+        first_logprobs(folder, "int8")
+
+
+def test_a_tied_model_may_store_its_head_too(tmp_path):
+    folder = write_model(tmp_path, tie_word_embeddings=True)
+    expected = first_logprobs(folder, "int4")
+    change_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
+    assert first_logprobs(folder, "int4") == expected
+
+
+def test_routers_keep_their_floats(tmp_path):
+    quantiser = quantising.Quantiser("int4", [write_model(tmp_path) / "model.safetensors"], [], print)
+    modules = ["mlp.gate", "mlp.router", "router.proj", "mlp.gate_proj"]
+    taken = [module for module in modules if quantiser.takes(f"model.layers.0.{module}.weight", (8, 64))]
+    assert taken == ["mlp.gate_proj"]
+
+
+def test_model_code_that_reads_a_weight_directly_still_works_and_is_warned_of(tmp_path):
+    folder = write_model(tmp_path, "falcon")
+    reports = []
+    quantised = first_logprobs(folder, "int8", reports)
+    assert largest_difference(quantised, first_logprobs(folder, None)) < 0.02
+    (warning,) = [report.text for report in reports if report.warning]
+    assert "unpacked at every step" in warning

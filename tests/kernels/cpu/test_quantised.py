@@ -16,6 +16,7 @@ from streamsvc_kernels.encoding import Encoding
 from streamsvc_kernels.matrix import FloatMatrix, Layout, StackedMatrix
 from streamsvc_kernels.quantised import QuantisedRows
 from tests.kernels.cpu.recorded import RecordedOps
+from tests.kernels.cpu.test_kernels import NARROW
 
 ENCODINGS = {
     "Q8_0": Encoding(8, 32, zero=128),
@@ -100,10 +101,12 @@ def test_panels_hold_the_same_weights(name, rows):
     assert torch.equal(QuantisedPanels.pack(source).dense(), source.dense())
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "FP8"])
-def test_an_embedding_is_exact(name):
+@pytest.mark.parametrize(("name", "target"), [("Q4_K", NARROW), ("Q6_K", HOST), ("FP8", HOST)])
+def test_an_embedding_is_exact(name, target):
     source = random_matrix(ENCODINGS[name], 50, 512)
-    rows = RecordedOps().embed(torch.arange(50).int(), QuantisedPanels.pack(source), torch.float32)
+    rows = RecordedOps(target=target).embed(
+        torch.arange(50).int(), QuantisedPanels.pack(source), torch.float32
+    )
     assert torch.equal(rows, source.dense())
 
 
@@ -167,3 +170,11 @@ def test_parts_may_differ_in_encoding_and_in_column_order():
     x = torch.randint(-1, 2, (3, 256)).float() * 127
     bias = torch.randn(77)
     assert_near(RecordedOps().linear(x, matrix, bias), x, matrix.dense(), bias)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "FP8"])
+def test_bfloat16_inputs_give_what_their_values_do(name):
+    """A processor with bfloat16 instructions keeps the inputs of products in that type."""
+    matrix = QuantisedPanels.pack(random_matrix(ENCODINGS[name], 20, 256))
+    x = torch.randn(3, 256).bfloat16()
+    assert torch.equal(RecordedOps().linear(x, matrix, None), RecordedOps().linear(x.float(), matrix, None))

@@ -158,3 +158,11 @@ async def test_an_upstream_engine_can_serve_any_architecture(tmp_path):
     fake = Vllm("Hi⟦<|im_end|>⟧")
     async with running(fake) as url, in_front_of(url, convert(fake.family, tmp_path)) as pipeline:
         assert pipeline.codec.token_table() == fake.family.inner_codec.token_table()
+
+
+def test_a_file_needs_no_suffix(tmp_path):
+    convert(Family("tiny-plain"), tmp_path)
+    (tmp_path / "sha256-0123").symlink_to("model.gguf")
+    messages = [{"role": "user", "content": "Hi"}]
+    expected = ChatCodec(tmp_path / "model.gguf").encode(messages).ids
+    assert ChatCodec(tmp_path / "sha256-0123").encode(messages).ids == expected

@@ -9,7 +9,6 @@ from streamsvc.engine.loading.quantised_safetensors import awq, compressed_tenso
 from streamsvc.engine.loading.quantised_safetensors.grouped_codes import GroupedCodes
 from streamsvc.engine.loading.quantised_safetensors.scheme import Format, Scheme
 from streamsvc.engine.loading.quantised_safetensors.stored_module import StoredModule
-from streamsvc.protocol.errors import LoadError
 
 
 class _Reader(NamedTuple):
@@ -53,10 +52,7 @@ class QuantisedCheckpoint:
         if name in self._prefixes and len(shape) == 2:
             module = StoredModule(self._files, self._prefixes[name], *shape)
             return self._reader.read(module, self._scheme).to_matrix()
-        tensor = self._files.read(name, shape)
-        if not tensor.is_floating_point() or tensor.itemsize == 1:
-            raise LoadError(f"{name} has the type {tensor.dtype}, but the checkpoint lacks its scales")
-        return tensor
+        return self._files.read(name, shape)
 
     def _add(self, stored_name: str) -> None:
         _, parts, plain_ending, separator = self._reader
