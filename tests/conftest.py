@@ -2,12 +2,16 @@
 
 import asyncio
 import inspect
+from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 import uvloop
 
 from streamsvc.pipeline.model_files import ModelFiles
+from streamsvc_kernels.cpu import kernel_cache
 from tests import trained
+from tests.compilers import CompilerPool
 from tests.families import REAL, Family
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +44,13 @@ def pytest_pyfunc_call(pyfuncitem):
     seconds = 30 if pyfuncitem.nodeid.startswith("tests/server") else 240  # others may compile kernels
     uvloop.run(asyncio.wait_for(test(**arguments), seconds))
     return True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilers():
+    pool = CompilerPool(kernel_cache._start_compiler)
+    with closing(pool), patch.object(kernel_cache, "_start_compiler", pool.borrow):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ CODE_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 COMMANDS = ("serve", "chat", "inspect")
 UPSTREAM_ENGINES_FLAGS = {
+    "--no-repack",
     "--enable-deterministic-inference",
     "--enable-prompt-tokens-details",
     "--grammar-backend",

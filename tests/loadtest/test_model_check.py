@@ -369,14 +369,13 @@ def make_run(folder, script, *variables):
     program.chmod(0o755)
     command = [need("make"), "-f", ROOT / "Makefile", "--old-file=.venv/.installed", "run", f"BIN={folder}"]
     return subprocess.Popen(
-        [*command, *variables],
+        ["env", "--default-signal=INT", *command, *variables],  # a background job ignores that signal
         cwd=folder,
         env={"PATH": os.environ["PATH"]},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
 
 
@@ -399,3 +398,24 @@ def test_make_run_stops_its_server_on_a_signal_and_suggests_nothing(tmp_path, se
     errors = make.communicate(timeout=10)[1]  # a server that lived on would hold the pipes open
     assert make.returncode != 0
     assert SUGGESTION not in errors
+
+
+@pytest.mark.parametrize(
+    ("has_card", "variables", "quantises"),
+    [
+        (False, [], True),
+        (True, [], False),
+        (True, ["ARGS=--device cpu"], True),
+        (False, ["ARGS=--dtype bfloat16"], False),
+        (False, ["ARGS=--quantize=int4"], False),
+        (False, ["ARGS=--upstream http://127.0.0.1:8080"], False),
+        (False, ["MODEL=mine"], False),
+    ],
+)
+def test_make_run_quantises_only_its_default_model_on_a_cpu(tmp_path, has_card, variables, quantises):
+    python = tmp_path / "python"  # make asks it whether torch sees a card
+    python.write_text(f"#!/bin/sh\necho {'True' if has_card else ''}\n")
+    python.chmod(0o755)
+    printed, arguments = make_run(tmp_path, 'echo "$@" >&2', *variables).communicate(timeout=30)
+    assert ("--quantize int8" in arguments) == quantises
+    assert ("served in int8" in printed) == quantises
